@@ -1,0 +1,3 @@
+FROM tmax-gym-starter
+WORKDIR /app
+COPY requests.json /app/
