@@ -1,0 +1,1 @@
+"""The `tmax-gym` command."""

@@ -1,0 +1,1 @@
+"""Find out whether tasks are sound, by running them."""

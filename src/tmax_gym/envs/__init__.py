@@ -1,0 +1,1 @@
+"""The Gymnasium env, its spaces and its registration."""

@@ -1,0 +1,118 @@
+"""The Gymnasium env."""
+
+import os
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.error import ResetNeeded
+
+from tmax_gym.envs.episode import Episode
+from tmax_gym.envs.options import MAX_TEXT_CHARS, parse_options
+from tmax_gym.envs.plan import Plan, with_overrides
+from tmax_gym.envs.spaces import AnyText
+from tmax_gym.envs.standby import Standby
+from tmax_gym.envs.transcript import Transcript
+from tmax_gym.errors import SandboxError
+from tmax_gym.tasks import variables
+from tmax_gym.tasks.files import read_script_folder
+from tmax_gym.tasks.harbor import load_task
+
+_SOLUTION_FOLDER = "/solution"
+
+
+class TerminalEnv(gym.Env[str, str]):
+    """One task. An action is a shell command, and the observation is what it printed.
+
+    `reset` and `step` raise TaskError or SandboxError for a fault that is not the agent's. The
+    episode is then over, without a reward, and `reset` starts another.
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["ansi", "human"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(
+        self, task: str | os.PathLike[str], render_mode: str | None = None, **options: Any
+    ) -> None:
+        if render_mode not in (None, *self.metadata["render_modes"]):
+            raise ValueError(f'render_mode must be "ansi", "human" or None, not {render_mode!r}')
+        self.render_mode = render_mode
+        self.options = parse_options(options)
+        self.task = with_overrides(load_task(Path(task).resolve()), self.options)
+        self.observation_space = AnyText(MAX_TEXT_CHARS)
+        self.action_space = AnyText(MAX_TEXT_CHARS)
+        self._prepared: tuple[Plan, Standby] | None = None
+        self._episode: Episode | None = None
+        self._transcript = Transcript(render_mode)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed)
+        if options:
+            raise ValueError(f"reset takes no options, but got {', '.join(options)}")
+        self._end_episode()
+        if not self._prepared:
+            plan = Plan(self.task, self.options)
+            self._prepared = plan, Standby(plan.start)
+        plan, standby = self._prepared
+        try:
+            shell = standby.take()
+        except SandboxError:
+            self.close()  # Prepare anew next time: the image may be gone.
+            raise
+        self._episode = Episode(self.task, self.options, shell, plan.verifier)
+        self._transcript.begin(self.task.instruction)
+        return self.task.instruction, {
+            "task_id": self.task.id,
+            "backend": plan.backend.name,
+            "network": self.task.network,
+            "limits": asdict(self.task.limits) | {"cpus": float(self.task.limits.cpus or "inf")},
+            "enforced": dict(shell.sandbox.enforced),
+        }
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if not isinstance(action, str):
+            raise TypeError(f"an action is a shell command as a str, not {type(action).__name__}")
+        if len(action) > MAX_TEXT_CHARS:
+            raise ValueError(f"an action has at most {MAX_TEXT_CHARS:,} characters")
+        episode = self._running_episode()
+        try:
+            step = episode.step(action)
+        except BaseException:
+            self._end_episode()  # Also on Ctrl-C, which must not leave the command running.
+            raise
+        if step.terminated:
+            self._end_episode()
+        self._transcript.add(action, step)
+        return step.output, step.reward, step.terminated, step.truncated, step.info
+
+    def upload_solution(self) -> str:
+        """Copy the task's solution into the sandbox, and return the action that runs it."""
+        files = read_script_folder(self.task.solution_script)
+        env = variables.resolve(self.task.solution.env, self.options.allow_env)
+        self._running_episode().sandbox.put(_SOLUTION_FOLDER, files)
+        assignments = [f"{name}={value}" for name, value in env.items()]
+        script = ["bash", "-c", f"{_SOLUTION_FOLDER}/solve.sh"]
+        return shlex.join(["env", *assignments, *script] if env else script)
+
+    def render(self) -> Any:
+        """With "ansi", the episode's transcript. With "human", it is printed as it grows."""
+        return self._transcript.text() if self.render_mode == "ansi" else None
+
+    def close(self) -> None:
+        self._end_episode()
+        if self._prepared:
+            self._prepared[1].close()
+            self._prepared = None
+
+    def _running_episode(self) -> Episode:
+        if self._episode is None:
+            raise ResetNeeded("no episode is running: call reset() first")
+        return self._episode
+
+    def _end_episode(self) -> None:
+        if episode := self._episode:
+            self._episode = None
+            episode.sandbox.close()

@@ -1,0 +1,87 @@
+"""The rules of one episode: its budgets, how it ends, and what `info` says."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tmax_gym.envs.options import Options
+from tmax_gym.grading.verifier import Grade, Verifier
+from tmax_gym.sandbox.protocol import LimitName, Usage
+from tmax_gym.tasks.model import SUBMIT_MARKER, Task
+from tmax_gym.terminal.output import Output
+from tmax_gym.terminal.shell import Ending, Shell
+
+Outcome = Literal["submitted", "step_limit", "time_limit", "disk_limit", "shell_lost"]
+_LIMITS: set[Outcome | None] = {"step_limit", "time_limit", "disk_limit"}
+# Asking about limits costs more than a quick step, so one that is quick and succeeds is not asked.
+_QUICK_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Step:
+    output: str
+    info: dict[str, Any]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Episode:
+    def __init__(self, task: Task, options: Options, shell: Shell, verifier: Verifier) -> None:
+        self.sandbox = shell.sandbox
+        self._options, self._shell, self._verifier = options, shell, verifier
+        self._steps_left = options.max_steps or float("inf")
+        self._seconds_left = task.agent.timeout or float("inf")
+        self._limits_hit: dict[LimitName, int] = {}
+
+    def step(self, command: str) -> Step:
+        output = Output(self._options.max_output_chars, SUBMIT_MARKER)
+        timeout = min(self._options.command_timeout or float("inf"), self._seconds_left)
+        started = time.monotonic()
+        ending = self._shell.run(command, timeout, output)
+        seconds = time.monotonic() - started
+        self._steps_left -= 1
+        self._seconds_left -= min(seconds, timeout)
+        text = output.text()
+        quiet = ending.exit_code == 0 and seconds < _QUICK_SECONDS
+        hit = set() if quiet else self._newly_hit(self.sandbox.usage())
+        info = {
+            "exit_code": ending.exit_code,
+            "timed_out": ending.timed_out,
+            "shell_restarted": ending.restarted,
+            "limit_hit": ",".join(sorted(hit)),
+        }
+        if outcome := self._outcome(output.saw_marker, ending, hit):
+            return self._finish(outcome, text, info)
+        return Step(text, info)
+
+    def _outcome(self, submitted: bool, ending: Ending, hit: set[LimitName]) -> Outcome | None:
+        if submitted:
+            return "submitted"
+        if "disk" in hit:
+            return "disk_limit"
+        if ending.lost:
+            return "shell_lost"
+        if self._seconds_left <= 0:
+            return "time_limit"
+        return "step_limit" if self._steps_left <= 0 else None
+
+    def _finish(self, outcome: Outcome, text: str, info: dict[str, Any]) -> Step:
+        if outcome == "submitted" or self._options.grade_unsubmitted:
+            grade = self._verifier.grade(self.sandbox)
+        else:
+            grade = Grade(0.0, "skipped")
+        usage = self.sandbox.usage(exact=True)
+        info |= {
+            "limit_hit": ",".join(sorted(name for name, n in usage.limits_hit.items() if n)),
+            "outcome": outcome,
+            "verifier_status": grade.status,
+            "verifier_log": grade.log,
+            "peak_ram_mb": usage.peak_ram_mb,
+            "peak_disk_mb": usage.peak_disk_mb,
+        }
+        return Step(text, info, grade.reward, True, outcome in _LIMITS)
+
+    def _newly_hit(self, usage: Usage) -> set[LimitName]:
+        before, self._limits_hit = self._limits_hit, dict(usage.limits_hit)
+        return {name for name, count in usage.limits_hit.items() if count > before.get(name, 0)}

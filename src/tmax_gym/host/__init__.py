@@ -1,0 +1,1 @@
+"""This machine: our folders, the programs that we install, and Linux namespaces."""

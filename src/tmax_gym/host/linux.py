@@ -1,0 +1,92 @@
+"""The Linux system calls that Python 3.11 does not wrap. Each raises OSError."""
+
+import ctypes
+import os
+import signal
+import struct
+from pathlib import Path
+
+CLONE_FS = 0x200
+CLONE_NEWNS = 0x20000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_REMOUNT = 0x20
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
+
+# Calls added since Linux 5.1 have the same number on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _PIDFD_OPEN, _OPENAT2 = 428, 429, 434, 437
+_AT_FDCWD = -100
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, what: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
+    return result
+
+
+def _syscall(what: str, *args: int | bytes) -> int:
+    longs = (ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args)
+    return _checked(_libc.syscall(*longs), what)
+
+
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags), "unshare")
+
+
+def join_namespace(pid: int, kind: str) -> None:
+    """Move the calling thread into one namespace of a process."""
+    with Path(f"/proc/{pid}/ns/{kind}").open("rb") as namespace:
+        _checked(_libc.setns(namespace.fileno(), 0), f"join {kind} namespace")
+
+
+def mount(
+    source: str | Path, target: str | Path, kind: str = "", flags: int = 0, options: str = ""
+) -> None:
+    paths = os.fsencode(source), os.fsencode(target)
+    result = _libc.mount(*paths, kind.encode(), ctypes.c_ulong(flags), options.encode())
+    _checked(result, f"mount {kind or source} on {target}")
+
+
+def unmount(target: Path) -> None:
+    detach = 2
+    _checked(_libc.umount2(os.fsencode(target), detach), f"unmount {target}")
+
+
+def copy_mounts(path: str) -> int:
+    """A descriptor for a detached copy of every mount at and below `path`."""
+    clone, recursive = 0x1, 0x8000
+    flags = clone | recursive | os.O_CLOEXEC
+    return _syscall("open_tree", _OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags)
+
+
+def attach_mounts(copy: int, target: Path) -> None:
+    from_descriptor = 0x4
+    _syscall("move_mount", _MOVE_MOUNT, copy, b"", _AT_FDCWD, os.fsencode(target), from_descriptor)
+
+
+def open_inside(root: int, path: str, flags: int, mode: int = 0) -> int:
+    """Open `path` as if the folder `root` were `/`, so that no link leads out of it."""
+    no_magic_links, in_root = 0x02, 0x10
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, mode, no_magic_links | in_root)
+    return _syscall(f"open {path}", _OPENAT2, root, os.fsencode(path), how, len(how))
+
+
+def pidfd_open(pid: int) -> int:
+    """As `os.pidfd_open`, which portable builds of Python leave out."""
+    return _syscall("pidfd_open", _PIDFD_OPEN, pid, 0)
+
+
+def die_with_parent() -> None:
+    set_parent_death_signal = 1
+    _checked(_libc.prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL)), "prctl")

@@ -1,0 +1,1 @@
+"""Pull, build, list and remove images."""

@@ -1,0 +1,221 @@
+"""Runs buildah on our own store, whatever the user's own container settings are."""
+
+import fcntl
+import json
+import os
+import resource
+import shlex
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tmax_gym.errors import SandboxError
+from tmax_gym.host import leases
+from tmax_gym.host.ids import available_ids
+from tmax_gym.host.launcher import SETUP_FAILED, in_namespaces
+from tmax_gym.host.progress import report
+from tmax_gym.host.tools import Tools, pasta_can_run
+
+_LOG_LINES = 30
+_LINE_CHARS = 2000
+# Started by root, pasta drops the right to open the namespace that buildah names. Open it for it.
+_PASTA_WRAPPER = """#!/bin/sh
+for argument; do
+    shift
+    if [ "$previous" = --netns ]; then exec <"$argument"; argument=/proc/self/fd/0; fi
+    set -- "$@" "$argument"
+    previous=$argument
+done
+exec {} --runas 0 --no-netns-quit "$@"
+"""
+
+
+@dataclass
+class BuildahError(Exception):
+    step: str
+    log: str
+    timed_out: bool
+
+
+@dataclass(frozen=True)
+class Buildah:
+    """Use inside `Buildah.session`."""
+
+    store: Path
+    tools: Tools
+    workspace: Path
+
+    @classmethod
+    @contextmanager
+    def session(cls, store: Path, tools: Tools) -> Iterator["Buildah"]:
+        with leases.lease(store / "work") as workspace:
+            buildah = cls(store, tools, workspace)
+            try:
+                buildah._write_settings()
+                buildah._sweep()
+                with leases.locked(store, fcntl.LOCK_SH):
+                    yield buildah
+            finally:
+                _remove(workspace)
+
+    def pull(self, name: str, timeout: float) -> None:
+        self._run("pull", "--policy=always", *self._registry_options(), name, timeout=timeout)
+
+    def build(self, context: Path, dockerfile: Path, tag: str, timeout: float) -> None:
+        options = ["--layers", "--force-rm", "--format=docker", "--pull=missing"]
+        options += [f"--runtime={self.tools.crun}", "--runtime-flag=cgroup-manager=disabled"]
+        options += [f"--runtime-flag=root={self.workspace / 'crun'}"]
+        # Never the host's network: set-up scripts start servers, and talk to localhost.
+        options += ["--network=pasta" if pasta_can_run() else "--network=none"]
+        # buildah's default limits are above what it may be allowed to set.
+        for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
+            options += ["--ulimit={0}={1}:{1}".format(name, resource.getrlimit(kind)[1])]
+        options += [*self._registry_options(), f"--file={dockerfile}", f"--tag={tag}"]
+        self._run("build", *options, str(context), timeout=timeout)
+
+    def tag(self, name: str, tag: str) -> None:
+        self._run("tag", name, tag)
+
+    def untag(self, tags: Sequence[str]) -> None:
+        """An image goes with its last tag, and so do the cached steps that only it used."""
+        for tag in tags:
+            with suppress(BuildahError):  # Gone already, or the base of another image.
+                self._run("rmi", tag)
+
+    def inspect(self, tag: str) -> tuple[dict[str, Any], list[str], int]:
+        """The image's OCI settings, its layer folders (topmost first) and its size in bytes."""
+        details = json.loads(self._run("inspect", "--type=image", tag, keep_all=True))
+        # buildah has no command that lists layer folders.
+        storage = self.store / "storage"
+        images = _by_id(storage / "overlay-images/images.json")
+        layers = _by_id(storage / "overlay-layers/layers.json")
+        folders, size = [], 0
+        layer = images[details["FromImageID"]].get("layer")
+        while layer:
+            folders.append("l/" + (storage / "overlay" / layer / "link").read_text().strip())
+            size += layers[layer].get("diff-size", 0)
+            layer = layers[layer].get("parent")
+        return details["OCIv1"]["config"], folders, size
+
+    def _sweep(self) -> None:
+        """Remove what killed builds left. Their containers look like live ones, so wait for calm."""
+        for folder in leases.abandoned(self.workspace.parent):
+            _remove(folder)
+        with suppress(BlockingIOError), leases.locked(self.store, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if any((self.store / "storage/overlay-containers").glob("*/userdata")):
+                with suppress(BuildahError):
+                    self._run("rm", "--all")
+
+    def _registry_options(self) -> list[str]:
+        policy = _users_file("policy.json") or self.workspace / "policy.json"
+        return [f"--signature-policy={policy}"]
+
+    def _write_settings(self) -> None:
+        helpers = [str(self.tools.netavark.parent), str(self.workspace)]
+        settings = {
+            "containers.conf": (
+                f"[containers]\nseccomp_profile = {json.dumps(str(self.tools.seccomp_profile))}\n"
+                f"[engine]\nhelper_binaries_dir = {json.dumps(helpers)}\n"
+                f'[network]\nnetwork_backend = "netavark"\n'
+                f"network_config_dir = {json.dumps(str(self.workspace))}\n"
+            ),
+            "storage.conf": '[storage]\ndriver = "overlay"\n',
+            "policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
+            "registries.conf": "",
+            # Tasks are written for Docker, where a short name means Docker Hub and nothing else.
+            "registries.d/short-names.conf": 'unqualified-search-registries = ["docker.io"]\n',
+        }
+        settings["pasta"] = _PASTA_WRAPPER.format(shlex.quote(str(self.tools.pasta)))
+        (self.workspace / "registries.d").mkdir()
+        for name, text in settings.items():
+            (self.workspace / name).write_text(text)
+        (self.workspace / "pasta").chmod(0o700)
+
+    def _run(self, *arguments: str, timeout: float = 600, keep_all: bool = False) -> str:
+        workspace, ids = self.workspace, available_ids()
+        registries = os.environ.get("CONTAINERS_REGISTRIES_CONF") or _users_file("registries.conf")
+        command = [
+            str(self.tools.buildah),
+            f"--root={self.store / 'storage'}",
+            f"--runroot={self.store / 'state'}",
+            "--storage-driver=overlay",
+            *["--storage-opt=overlay.ignore_chown_errors=true"] * (ids.mode == "single"),
+            "--cgroup-manager=cgroupfs",
+            f"--registries-conf={registries or workspace / 'registries.conf'}",
+            f"--registries-conf-dir={workspace / 'registries.d'}",
+            *arguments,
+        ]
+        env = os.environ | {
+            "CONTAINERS_CONF": str(workspace / "containers.conf"),
+            "CONTAINERS_STORAGE_CONF": str(workspace / "storage.conf"),
+            "BUILDAH_ISOLATION": "oci" if ids.mode == "root" else "rootless",
+            "TMPDIR": str(workspace),
+        }
+        if ids.uids:  # Tell buildah that its user namespace is made, and whose it is.
+            env["_CONTAINERS_USERNS_CONFIGURED"] = "done"
+            env["_CONTAINERS_ROOTLESS_UID"] = str(os.geteuid())
+            env["_CONTAINERS_ROOTLESS_GID"] = str(os.getegid())
+        if keep_all:
+            command.insert(1, "--log-level=fatal")
+        return _follow(in_namespaces(command), env, timeout, keep_all)
+
+
+def _follow(command: list[str], env: dict[str, str], timeout: float, keep_all: bool) -> str:
+    """Run to the end, showing each build step. Returns the output, or its last lines."""
+    lines: deque[str] = deque(maxlen=None if keep_all else _LOG_LINES)
+    step, expired = "", threading.Event()
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=env,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+
+        def expire() -> None:
+            expired.set()
+            process.terminate()
+
+        assert process.stdout
+        timer = threading.Timer(timeout, expire)
+        try:
+            timer.start()
+            while line := process.stdout.readline(_LINE_CHARS):
+                lines.append(line)
+                if line.startswith(("STEP ", "[")) and "STEP " in line[:16]:
+                    step = line.strip()
+                    report(f"  {step[:100]}")
+            process.wait()
+        finally:
+            timer.cancel()
+            process.terminate()
+    log = "".join(lines)
+    if process.returncode == SETUP_FAILED and log.startswith("cannot set up"):
+        raise SandboxError(f"{log.strip()}. Run `tmax-gym doctor` for the fix.")
+    if process.returncode:
+        raise BuildahError(step, log.rstrip(), expired.is_set())
+    return log
+
+
+def _by_id(path: Path) -> dict[str, dict[str, Any]]:
+    return {entry["id"]: entry for entry in json.loads(path.read_bytes())}
+
+
+def _users_file(name: str) -> Path | None:
+    places = Path("~/.config/containers").expanduser() / name, Path("/etc/containers") / name
+    return next((path for path in places if os.access(path, os.R_OK)), None)
+
+
+def _remove(folder: Path) -> None:
+    # Builds leave files of subordinate ids, which only the namespace's root may remove.
+    command = ["rm", "-rf", "--", str(folder)]
+    if subprocess.run(command, capture_output=True).returncode:
+        subprocess.run(in_namespaces(command), capture_output=True)

@@ -1,0 +1,1 @@
+"""The Sandbox protocol, its backends and their conformance suite."""

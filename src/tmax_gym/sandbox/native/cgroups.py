@@ -1,0 +1,167 @@
+"""Limits and readings through cgroup v1 or v2.
+
+crun could make these cgroups, but it moves whole processes into them, which on v1 waits for a
+grace period of the kernel's. It also has no way to find out where an ordinary user may make them.
+"""
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tmax_gym.sandbox.native.limiter import Reading
+from tmax_gym.sandbox.protocol import Enforcement, LimitName
+from tmax_gym.tasks.model import Limits
+
+_ROOT = Path("/sys/fs/cgroup")
+_NEEDED = {"memory", "pids"}
+_PERIOD_US = 100_000
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The keeper's own cgroup: a folder per controller, which on v2 are all the same."""
+
+    folders: Mapping[str, Path]
+    unified: bool
+
+
+def create_parent(name: str, note: Path) -> Parent | None:
+    """None if we may make no cgroups. `note` records them first, for `remove_noted`."""
+    unified = (_ROOT / "cgroup.controllers").exists()
+    try:
+        places = _unified_place() if unified else _split_places()
+        folders = {controller: place / name for controller, place in places.items()}
+        if not folders:
+            return None
+        note.write_text(json.dumps(sorted(set(map(str, folders.values())))))
+        for folder in set(folders.values()):
+            folder.mkdir()
+        if unified:
+            _enable(folders["memory"], set(folders))
+    except OSError:
+        return None
+    return Parent(folders, unified)
+
+
+def remove_noted(note: Path) -> bool:
+    """Whether they are all gone."""
+    try:
+        parents = [Path(name) for name in json.loads(note.read_bytes())]
+    except (FileNotFoundError, json.JSONDecodeError):
+        return True
+    removed = [_remove(folder) for parent in parents for folder in (*parent.glob("*/"), parent)]
+    return all(removed)
+
+
+def _remove(folder: Path) -> bool:
+    for _ in range(100):  # A process that has just died can keep it busy for a moment.
+        with suppress(OSError):
+            folder.rmdir()
+        if not folder.is_dir():
+            return True
+        time.sleep(0.02)
+    return False
+
+
+def _own_cgroups() -> dict[str, str]:
+    rows = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+    return {name: path.lstrip("/") for _, names, path in rows for name in names.split(",")}
+
+
+def _split_places() -> dict[str, Path]:
+    own = _own_cgroups()
+    places = {}
+    for controller in own.keys() & {*_NEEDED, "cpu", "cpuacct"}:
+        place = (_ROOT / controller).resolve() / own[controller]
+        if os.access(place, os.W_OK):
+            places[controller] = place
+    return places if places.keys() >= {*_NEEDED, "cpuacct"} else {}
+
+
+def _unified_place() -> dict[str, Path]:
+    """The nearest cgroup, from our own upwards, that lets us give limits to a child."""
+    own = _ROOT / _own_cgroups().get("", "")
+    for place in (own, *own.parents):
+        if not (place.is_relative_to(_ROOT) and os.access(place / "cgroup.procs", os.W_OK)):
+            break
+        offered = set((place / "cgroup.controllers").read_text().split()) & {*_NEEDED, "cpu"}
+        if offered >= _NEEDED:
+            with suppress(OSError):
+                _enable(place, offered)
+                return dict.fromkeys(offered, place)
+    return {}
+
+
+def _enable(folder: Path, controllers: set[str]) -> None:
+    (folder / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in controllers))
+
+
+class CgroupLimiter:
+    """See `Limiter`."""
+
+    def __init__(self, parent: Parent, name: str) -> None:
+        self._unified = parent.unified
+        self._folders = {controller: path / name for controller, path in parent.folders.items()}
+        self._distinct = sorted(set(self._folders.values()))
+        self.enforced: dict[LimitName, Enforcement] = {"cpus": "none"}
+        # On v1, "tasks" moves one thread and takes no global lock.
+        join = "cgroup.procs" if self._unified else "tasks"
+        self.join_files = [folder / join for folder in self._distinct]
+        split = {f"{_ROOT}/{controller}": folder for controller, folder in self._folders.items()}
+        self.views = {str(_ROOT): self._distinct[0]} if self._unified else split
+
+    def create(self, limits: Limits) -> None:
+        for folder in self._distinct:
+            folder.mkdir()
+        memory = limits.memory_mb << 20
+        self._write("memory.max" if self._unified else "memory.limit_in_bytes", memory)
+        with suppress(OSError):  # There is no such file where swap is not counted.
+            if self._unified:
+                self._write("memory.swap.max", 0)
+            else:
+                self._write("memory.memsw.limit_in_bytes", memory)
+        self.allow_processes(limits.processes)
+        self.enforced |= {"memory": "kernel", "processes": "kernel"}
+        if limits.cpus and "cpu" in self._folders:
+            quota = max(1000, round(min(limits.cpus, os.cpu_count() or 1) * _PERIOD_US))
+            with suppress(OSError):  # v1 refuses a quota above its parent's, which then applies.
+                self._write("cpu.max" if self._unified else "cpu.cfs_quota_us", quota)
+                self.enforced["cpus"] = "kernel"
+
+    def remove(self) -> None:
+        for folder in self._distinct:
+            _remove(folder)
+
+    def started(self, main: int) -> None:
+        pass
+
+    def activity(self, roots: Sequence[int]) -> object:
+        if self._unified:
+            return (self._distinct[0] / "cpu.stat").read_bytes()
+        return self._path("cpuacct.usage").read_bytes()
+
+    def read(self, roots: Sequence[int]) -> Reading:
+        memory = self._table("memory.stat")
+        events = self._table("memory.events" if self._unified else "memory.oom_control")
+        return Reading(
+            ram_bytes=int(memory[b"anon" if self._unified else b"rss"]) + int(memory[b"shmem"]),
+            memory_kills=int(events[b"oom_kill"]),
+            refused_forks=int(self._table("pids.events")[b"max"]),
+        )
+
+    def allow_processes(self, count: int) -> None:
+        self._write("pids.max", min(count, 2**22))
+
+    def _path(self, name: str) -> Path:
+        return self._folders[name.partition(".")[0]] / name
+
+    def _write(self, name: str, value: int) -> None:
+        self._path(name).write_bytes(b"%d" % value)
+
+    def _table(self, name: str) -> dict[bytes, bytes]:
+        words = self._path(name).read_bytes().split()
+        return dict(zip(words[::2], words[1::2], strict=True))

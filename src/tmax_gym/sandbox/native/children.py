@@ -1,0 +1,106 @@
+"""Starts the keeper's child processes, and reaps them and every orphan, as PID 1 must."""
+
+import os
+import signal
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_REMEMBER_SECONDS = 60
+_RESET_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+
+@dataclass
+class Child:
+    pid: int
+    ended: threading.Event
+    exit_code: int | None = None  # Minus the signal, if one ended it.
+    ended_at: float | None = None
+
+    def record_end(self, when: float, code: int) -> None:
+        self.ended_at, self.exit_code = when, code
+        self.ended.set()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        self.ended.wait(timeout)
+        return self.exit_code
+
+    def kill(self) -> None:
+        """Returns once it is gone."""
+        if not self.ended.is_set():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self.wait()
+
+
+class Children:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._watched: dict[int, Child] = {}
+        # A process can end before anyone knows its pid: (when, exit code) by pid, oldest first.
+        self._unclaimed: OrderedDict[int, tuple[float, int]] = OrderedDict()
+        self._spawned = threading.Event()
+        threading.Thread(target=self._reap, daemon=True).start()
+
+    def spawn(self, argv: Sequence[str | Path], descriptors: Mapping[int, int] = {}) -> Child:
+        """The child has this thread's mounts and folder, and `descriptors` as {its: ours}."""
+        actions: list[tuple[object, ...]] = [
+            (os.POSIX_SPAWN_DUP2, ours, its) for its, ours in descriptors.items()
+        ]
+        actions += [
+            (os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0)
+            for number in (0, 1, 2)
+            if number not in descriptors
+        ]
+        since = time.monotonic()
+        pid = os.posix_spawnp(
+            argv[0], list(argv), {}, file_actions=actions, setsigdef=_RESET_SIGNALS, setsigmask=()
+        )
+        self._spawned.set()
+        return self.adopt(pid, since)
+
+    def adopt(self, pid: int, since: float) -> Child:
+        """Watch a child or orphan that started after the monotonic time `since`."""
+        child = Child(pid, threading.Event())
+        with self._lock:
+            when, code = self._unclaimed.pop(pid, (-1.0, 0))
+            if when >= since:
+                child.record_end(when, code)
+            else:
+                self._watched[pid] = child
+        return child
+
+    def output(self, argv: Sequence[str | Path]) -> bytes:
+        reader, writer = os.pipe()
+        with open(reader, "rb") as pipe, open(writer, "wb") as their_end:  # noqa: PTH123
+            child = self.spawn(argv, {1: writer})
+            their_end.close()
+            output = pipe.read()
+        child.wait()
+        return output
+
+    def remove_tree(self, folder: Path) -> None:
+        # Unlike shutil, rm takes any depth that an agent can make, and leaves Python free.
+        self.spawn(["rm", "-rf", "--", folder]).wait()
+
+    def _reap(self) -> None:
+        while True:
+            self._spawned.clear()
+            try:
+                pid, status = os.wait()
+            except ChildProcessError:
+                self._spawned.wait()
+                continue
+            now, code = time.monotonic(), os.waitstatus_to_exitcode(status)
+            with self._lock:
+                if child := self._watched.pop(pid, None):
+                    child.record_end(now, code)
+                    continue
+                self._unclaimed.pop(pid, None)
+                self._unclaimed[pid] = now, code
+                while next(iter(self._unclaimed.values()))[0] < now - _REMEMBER_SECONDS:
+                    self._unclaimed.popitem(last=False)

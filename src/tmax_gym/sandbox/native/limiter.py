@@ -1,0 +1,108 @@
+"""Limits on memory, processes and CPU: the interface, and the way without cgroups."""
+
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from tmax_gym.sandbox.native import processes
+from tmax_gym.sandbox.protocol import Enforcement, LimitName
+from tmax_gym.tasks.model import Limits
+
+# Lets the verifier start in a sandbox whose agent used up its processes.
+SPARE_PROCESSES = 512
+
+
+@dataclass(frozen=True)
+class Reading:
+    ram_bytes: int
+    memory_kills: int
+    refused_forks: int
+
+
+class Limiter(Protocol):
+    """`roots` are the sandbox's main process, then any that `run` started beside it."""
+
+    @property
+    def enforced(self) -> Mapping[LimitName, Enforcement]: ...
+
+    @property
+    def join_files(self) -> Sequence[Path]:
+        """A process that writes 0 to each of these comes under the limits."""
+
+    @property
+    def views(self) -> Mapping[str, Path]:
+        """Folders to show in the sandbox, read-only, where programs look for their limits."""
+
+    def started(self, main: int) -> None: ...
+
+    def activity(self, roots: Sequence[int]) -> object:
+        """A cheap value that changes whenever the sandbox has run."""
+
+    def read(self, roots: Sequence[int]) -> Reading: ...
+
+    def allow_processes(self, count: int) -> None: ...
+
+
+class SampledLimiter:
+    """Watches with psutil, and kills what is over a limit."""
+
+    enforced: Mapping[LimitName, Enforcement] = {
+        "cpus": "none",
+        "memory": "sampled",
+        "processes": "sampled",
+    }
+    join_files = ()
+    views: Mapping[str, Path] = {}
+
+    def __init__(self, limits: Limits) -> None:
+        self._memory = limits.memory_mb << 20
+        self._processes = limits.processes
+        self._peak = self._memory_kills = self._refused_forks = 0
+
+    def started(self, main: int) -> None:
+        # Not through crun: it sets rlimits before it makes the user namespace, and the kernel
+        # would then count all sandboxes against this one's limit. Root is exempt from it.
+        for pids in (lambda: [main], lambda: processes.family([main])):
+            for pid in pids():
+                with suppress(OSError, ValueError):
+                    resource.prlimit(pid, resource.RLIMIT_NPROC, (self._processes,) * 2)
+
+    def activity(self, roots: Sequence[int]) -> object:
+        seen = []
+        for pid in processes.family(roots):
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                seen.append((pid, process.cpu_times(), process.num_ctx_switches()))
+        return seen
+
+    def read(self, roots: Sequence[int]) -> Reading:
+        sizes, threads = {}, 0
+        for pid in processes.family(roots):
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                memory = process.memory_info()
+                sizes[process] = memory.rss - memory.shared
+                threads += process.num_threads()
+        if threads >= self._processes:
+            self._refused_forks += 1
+            processes.kill_all(lambda: processes.family(roots[:1])[1:])
+        elif sum(sizes.values()) > min(self._peak * 1.05, self._memory):
+            # Forked processes each count the pages that they share. The exact figure is slower.
+            for process, size in sizes.items():
+                with suppress(psutil.Error):
+                    sizes[process] = min(size, process.memory_full_info().pss)
+            self._peak = max(self._peak, sum(sizes.values()))
+            if sum(sizes.values()) > self._memory:
+                self._memory_kills += 1
+                largest = max(sizes, key=lambda process: sizes[process])
+                processes.send([largest.pid], signal.SIGKILL)
+        return Reading(self._peak, self._memory_kills, self._refused_forks)
+
+    def allow_processes(self, count: int) -> None:
+        self._processes = count

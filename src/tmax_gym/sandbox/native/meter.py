@@ -1,0 +1,96 @@
+"""Samples one sandbox's memory and disk, keeps the peaks, and enforces the disk limit."""
+
+import os
+import shutil
+import stat
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tmax_gym.sandbox.native import processes
+from tmax_gym.sandbox.native.children import Children
+from tmax_gym.sandbox.native.limiter import Limiter, Reading
+from tmax_gym.sandbox.protocol import LimitName, Usage
+from tmax_gym.tasks.model import Limits
+
+_BUSY_SECONDS, _IDLE_SECONDS, _DISK_SECONDS = 0.05, 0.2, 0.25
+_DISK_TIME_SHARE = 0.1  # Of one core, however many files the sandbox has made.
+_MB = 1 << 20
+_GRADING_ROOM = 256 * _MB  # What the verifier may still write once the disk limit is hit.
+_NEARLY_FULL = 16 * _MB
+
+
+class Meter:
+    def __init__(self, limits: Limits, limiter: Limiter, folder: Path, children: Children) -> None:
+        self._limits, self._limiter = limits, limiter
+        self._folder, self._children = folder, children
+        self._activity: object = None
+        self._reading = Reading(0, 0, 0)
+        self._peak_ram = self._peak_disk = self._disk_kills = 0
+        self._disk_ceiling = limits.disk_mb * _MB
+        self._disk_is_stale, self._disk_cost = True, 0.002
+        self._disk_read_at = time.monotonic()
+        self.due = self._disk_read_at + _BUSY_SECONDS
+        self.last_memory_kill = -float("inf")
+        self.host_disk_filled = False
+
+    def tick(self, roots: Sequence[int]) -> None:
+        """Call at `due`."""
+        activity = self._limiter.activity(roots)
+        busy, self._activity = activity != self._activity, activity
+        if busy:
+            self._read_memory(roots)
+            self._disk_is_stale = True
+        if self._disk_is_stale:
+            self._read_disk(roots, max(_DISK_SECONDS, self._disk_cost / _DISK_TIME_SHARE))
+        self.due = time.monotonic() + (_BUSY_SECONDS if busy else _IDLE_SECONDS)
+
+    def usage(self, roots: Sequence[int], exact: bool) -> Usage:
+        self._read_memory(roots)
+        self._read_disk(roots, 0 if exact else self._disk_cost / _DISK_TIME_SHARE)
+        hits: dict[LimitName, int] = {
+            "memory": self._reading.memory_kills,
+            "processes": self._reading.refused_forks,
+            "disk": self._disk_kills,
+        }
+        return Usage(round(self._peak_ram / _MB, 1), round(self._peak_disk / _MB, 1), hits)
+
+    def _read_memory(self, roots: Sequence[int]) -> None:
+        before, self._reading = self._reading, self._limiter.read(roots)
+        self._peak_ram = max(self._peak_ram, self._reading.ram_bytes)
+        if self._reading.memory_kills > before.memory_kills:
+            self.last_memory_kill = time.monotonic()
+            self._peak_ram = max(self._peak_ram, self._limits.memory_mb * _MB)
+
+    def _read_disk(self, roots: Sequence[int], unless_within: float) -> None:
+        started = time.monotonic()
+        if started - self._disk_read_at < unless_within:
+            return
+        # Open files first: one that is deleted in between is then missed once, not counted twice.
+        used = _deleted_but_open(processes.family(roots))
+        kilobytes = self._children.output(["du", "-sxk", "--", self._folder]).split()
+        used += int(kilobytes[0]) * 1024 if kilobytes else 0
+        self._peak_disk = max(self._peak_disk, used)
+        if used >= self._disk_ceiling:
+            self._disk_kills += 1
+            self._disk_ceiling = used + _GRADING_ROOM
+            processes.kill_all(lambda: processes.family(roots)[1:])
+        elif not self._disk_kills and shutil.disk_usage(self._folder).free < _NEARLY_FULL:
+            self.host_disk_filled = True
+        self._disk_is_stale, self._disk_read_at = False, time.monotonic()
+        self._disk_cost = self._disk_read_at - started
+
+
+def _deleted_but_open(pids: Sequence[int]) -> int:
+    sizes = {}
+    for pid in pids:
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+            for descriptor in descriptors:
+                with suppress(OSError):
+                    status = descriptor.stat()
+                    if status.st_nlink or not stat.S_ISREG(status.st_mode):
+                        continue
+                    if not str(Path(descriptor.path).readlink()).startswith(("/memfd:", "/dev/")):
+                        sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())

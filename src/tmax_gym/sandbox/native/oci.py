@@ -1,0 +1,136 @@
+"""The OCI configs of a sandbox's main process, and of a process that joins it."""
+
+import resource
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tmax_gym.host.ids import current_map
+from tmax_gym.sandbox.native.accounts import Account
+from tmax_gym.sandbox.native.rootfs import HOSTNAME, PINNED_FOLDERS
+from tmax_gym.sandbox.protocol import TERMINAL_COLUMNS, TERMINAL_ROWS, Process
+from tmax_gym.tasks.model import Limits
+
+Config = dict[str, Any]
+
+# Docker's default set without MKNOD, since no device cgroup stands behind it.
+_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+        *("NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+    )
+]
+# The kernel lets no process look into one that has a capability which it lacks, so this harmless
+# one closes /proc/<pid>/root, /proc/<pid>/fd and ptrace to the agent.
+_SHIELD = "CAP_LEASE"
+_MASKED = [
+    *("/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kcore", "/proc/keys"),
+    *("/proc/latency_stats", "/proc/sched_debug", "/proc/scsi", "/proc/timer_list"),
+    *("/proc/timer_stats", "/sys/devices/virtual/powercap", "/sys/firmware"),
+    *map(str, Path("/sys/devices/system/cpu").glob("cpu*/thermal_throttle")),
+]
+_READ_ONLY = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_INERT = ["nosuid", "noexec", "nodev"]
+
+
+def process_settings(process: Process, account: Account, limits: Limits, shielded: bool) -> Config:
+    shield = [_SHIELD] * shielded
+    held = shield + _CAPABILITIES * (account.uid == 0)
+    env = {"PATH": _DEFAULT_PATH, "HOME": account.home, "HOSTNAME": HOSTNAME, **process.env}
+    open_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 20)
+    core_size, file_size = (
+        resource.getrlimit(kind)[1] % 2**64  # -1 means no limit.
+        for kind in (resource.RLIMIT_CORE, resource.RLIMIT_FSIZE)
+    )
+    # Disk use is sampled, and one fallocate() could take the whole disk between two samples.
+    file_size = min(file_size, limits.disk_mb << 20)
+    return {
+        "args": list(process.argv),
+        "cwd": process.cwd,
+        "env": [f"{name}={value}" for name, value in env.items()],
+        "user": {"uid": account.uid, "gid": account.gid, "additionalGids": account.groups},
+        "capabilities": {
+            "bounding": shield + _CAPABILITIES,
+            "effective": held,
+            "permitted": held,
+            "inheritable": shield,
+            "ambient": shield,
+        },
+        "rlimits": [
+            {"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files},
+            {"type": "RLIMIT_CORE", "soft": 0, "hard": core_size},
+            {"type": "RLIMIT_FSIZE", "soft": file_size, "hard": file_size},
+        ],
+    }
+
+
+def main_config(process: Config, root: Path, views: Mapping[str, Path], rootless: bool) -> Config:
+    """`views` are host folders to show read-only, by their place in the sandbox."""
+    terminals = ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620"]
+    mounts = [
+        _mount("/proc", "proc", _INERT),
+        _mount("/dev", "tmpfs", ["nosuid", "strictatime", "mode=755", "size=64m"]),
+        _mount("/dev/pts", "devpts", [*terminals, "max=256"]),
+        _mount("/dev/shm", "tmpfs", [*_INERT, "mode=1777", "size=64m"]),
+        _mount("/dev/mqueue", "mqueue", _INERT),
+        _mount("/sys", "sysfs", [*_INERT, "ro"]),
+    ]
+    if any(place.startswith("/sys/fs/cgroup/") for place in views):
+        mounts.append(_mount("/sys/fs/cgroup", "tmpfs", [*_INERT, "mode=755", "size=16k"]))
+    mounts += [_bind(place, folder, "ro", *_INERT) for place, folder in views.items()]
+    # A mount point cannot be removed or renamed, which would detach the verifier's mounts on it.
+    mounts += [_bind(place, root / place[1:]) for place in PINNED_FOLDERS]
+    kinds = ["pid", "network", "ipc", "uts", "mount", "cgroup", *["user"] * rootless]
+    linux = {
+        "namespaces": [{"type": kind} for kind in kinds],
+        "maskedPaths": _MASKED,
+        "readonlyPaths": _READ_ONLY,
+        "sysctl": {
+            "net.ipv4.ip_unprivileged_port_start": "0",
+            "net.ipv4.ping_group_range": "0 0",
+            "net.ipv6.conf.default.disable_ipv6": "1",
+        },
+    }
+    if not Path("/proc/sys/net/ipv6").exists():
+        del linux["sysctl"]["net.ipv6.conf.default.disable_ipv6"]
+    if rootless:
+        # The same ids in a namespace of its own, because the kernel counts processes, inotify
+        # watches and the like per user namespace.
+        linux["uidMappings"], linux["gidMappings"] = (
+            [{"containerID": start, "hostID": start, "size": size} for start, _, size in ranges]
+            for ranges in (current_map("uid"), current_map("gid"))
+        )
+    size = {"height": TERMINAL_ROWS, "width": TERMINAL_COLUMNS}
+    on_terminal = process | {"terminal": True, "consoleSize": size}
+    return _config(on_terminal, root, mounts, linux) | {"hostname": HOSTNAME}
+
+
+def joining_config(
+    process: Config, root: Path, main: int, private: Mapping[str, Path], rootless: bool
+) -> Config:
+    """Everything is shared with the process `main`, but the mounts: `root` holds a copy of them."""
+    kinds = {"pid": "pid", "network": "net", "ipc": "ipc", "uts": "uts", "cgroup": "cgroup"}
+    kinds |= {"user": "user"} if rootless else {}
+    joined = [{"type": kind, "path": f"/proc/{main}/ns/{name}"} for kind, name in kinds.items()]
+    mounts = [_bind(place, folder, "nodev") for place, folder in private.items()]
+    return _config(process, root, mounts, {"namespaces": [*joined, {"type": "mount"}]})
+
+
+def _config(process: Config, root: Path, mounts: list[Config], linux: Config) -> Config:
+    return {
+        "ociVersion": "1.0.2",
+        "process": process,
+        "root": {"path": str(root)},
+        "mounts": mounts,
+        "linux": linux,
+    }
+
+
+def _mount(place: str, kind: str, options: list[str]) -> Config:
+    return {"destination": place, "type": kind, "source": kind, "options": options}
+
+
+def _bind(place: str, folder: Path, *options: str) -> Config:
+    return _mount(place, "bind", ["bind", *options]) | {"source": str(folder)}

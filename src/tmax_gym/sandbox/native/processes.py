@@ -1,0 +1,40 @@
+"""Lists and ends the processes of one sandbox."""
+
+import os
+import signal
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+
+def family(roots: Iterable[int]) -> list[int]:
+    """`roots` and their descendants. psutil would read every sandbox's processes to find them."""
+    found = list(roots)
+    for pid in found:
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
+                found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
+    return found
+
+
+def mount_namespace(pid: int) -> int | None:
+    """None once the process has begun to exit."""
+    try:
+        return Path(f"/proc/{pid}/ns/mnt").stat().st_ino
+    except OSError:
+        return None
+
+
+def kill_all(find: Callable[[], Iterable[int]]) -> None:
+    """Kill what `find` lists. All are stopped first, so that none can fork a successor."""
+    stopped: set[int] = set()
+    while new := set(find()) - stopped:
+        send(new, signal.SIGSTOP)
+        stopped |= new
+    send(stopped, signal.SIGKILL)
+
+
+def send(pids: Iterable[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)

@@ -1,0 +1,198 @@
+"""Harbor's task.toml: the keys that we read, and those that we refuse."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from tmax_gym.errors import TaskError
+
+_MAX_BYTES = 1 << 20
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b?))", re.IGNORECASE)
+_MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
+
+
+def _megabytes(size: object) -> int:
+    found = _SIZE.fullmatch(str(size).strip())
+    if not found:
+        raise ValueError(f'expected a size with its unit, such as "2G" or "512M", not {size!r}')
+    return int(float(found[1]) * _MEGABYTES[found[2].lower()])
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _keyword(value: object) -> object:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f"expected an absolute path, not {path!r}")
+    return path
+
+
+Amount = Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
+_Size = Annotated[Count, BeforeValidator(_megabytes)]
+_NetworkMode = Annotated[Literal["public", "no-network", "allowlist"], BeforeValidator(_keyword)]
+_Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
+_Variables = dict[
+    Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]
+]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ignore_case(cls, table: Any) -> Any:
+        """Unknown keys are ignored, as in Harbor, so `Memory_MB` must not pass for one."""
+        if not isinstance(table, dict):
+            return table
+        tidy = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+        if len(tidy) < len(table):
+            raise ValueError(f"a key is given twice, in different spellings: {', '.join(table)}")
+        return tidy
+
+
+class _Package(_Table):
+    name: str | None = None
+
+
+class _Solution(_Table):
+    env: _Variables = {}
+
+
+class _Agent(_Table):
+    timeout_sec: Amount | None = None
+    user: _Line | None = None
+    network_mode: _NetworkMode | None = None
+
+
+class _Verifier(_Agent):
+    timeout_sec: Amount = 600.0
+    env: _Variables = {}
+    environment_mode: Annotated[Literal["shared", "separate"], BeforeValidator(_keyword)] = "shared"
+    environment: Any = None
+    collect: Any = None
+
+
+class _Environment(_Table):
+    docker_image: Annotated[str, Field(pattern=r"^(\w[\w.:/@-]*)?$")] | None = None
+    build_timeout_sec: Amount | None = None
+    cpus: Amount | None = None
+    memory_mb: Count | None = None
+    storage_mb: Count | None = None
+    workdir: Annotated[_Line, AfterValidator(_absolute)] | None = None
+    env: _Variables = {}
+    network_mode: _NetworkMode | None = None
+    os: Annotated[Literal["linux", "windows"], BeforeValidator(_keyword)] = "linux"
+    gpus: int | None = None
+    tpu: Any = None
+    allowed_hosts: Any = None
+    mcp_servers: Any = None
+    healthcheck: Any = None
+    skills_dir: Any = None
+    # Older spellings.
+    memory: _Size | None = None
+    storage: _Size | None = None
+    allow_internet: bool = True
+
+    @model_validator(mode="after")
+    def _adopt_older_spellings(self) -> "_Environment":
+        for key, old, new in (
+            ("memory", self.memory, self.memory_mb),
+            ("storage", self.storage, self.storage_mb),
+        ):
+            if old and new and old != new:
+                raise ValueError(f"{key} ({old} MB) and {key}_mb ({new}) disagree")
+        self.memory_mb = self.memory_mb or self.memory
+        self.storage_mb = self.storage_mb or self.storage
+        self.network_mode = self.network_mode or ("public" if self.allow_internet else "no-network")
+        return self
+
+
+class TaskConfig(_Table):
+    task: _Package = _Package()
+    metadata: dict[str, Any] = {}
+    environment: _Environment = _Environment()
+    agent: _Agent = _Agent()
+    verifier: _Verifier = _Verifier()
+    solution: _Solution = _Solution()
+    steps: Any = None
+    artifacts: Any = None
+
+    def unsupported_features(self) -> Iterator[str]:
+        environment, verifier = self.environment, self.verifier
+        network = environment.network_mode
+        phase_networks = {self.agent.network_mode or network, verifier.network_mode or network}
+        features = {
+            "multi-step tasks (steps)": self.steps,
+            "artifacts": self.artifacts,
+            "Windows containers (environment.os)": environment.os == "windows",
+            "GPUs (environment.gpus)": environment.gpus,
+            "TPUs (environment.tpu)": environment.tpu,
+            "MCP servers (environment.mcp_servers)": environment.mcp_servers,
+            "health checks (environment.healthcheck)": environment.healthcheck,
+            "skills folders (environment.skills_dir)": environment.skills_dir,
+            "network allow-lists (network_mode, allowed_hosts)": environment.allowed_hosts
+            or "allowlist" in {network, *phase_networks},
+            "a network mode per phase (agent.network_mode, verifier.network_mode)": phase_networks
+            != {network},
+            "a separate verifier environment (verifier.environment)": verifier.environment
+            is not None
+            or verifier.environment_mode == "separate",
+            "collect hooks (verifier.collect)": verifier.collect,
+        }
+        return (name for name, used in features.items() if used)
+
+
+def read_config(path: Path) -> TaskConfig:
+    """Raises TaskError, which names the file and the key."""
+    try:
+        return TaskConfig.model_validate(tomllib.loads(read_text(path, _MAX_BYTES)))
+    except tomllib.TOMLDecodeError as error:
+        raise TaskError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise TaskError(f"{path} is nested too deeply") from None
+    except ValidationError as error:
+        raise TaskError(f"{path}: {describe(error)}") from None
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    try:
+        if not path.resolve().is_relative_to(path.parent.resolve()):
+            raise TaskError(f"{path} is a link that leaves the task's folder")
+        if path.stat().st_size > max_bytes:
+            raise TaskError(f"{path} is larger than the limit of {max_bytes:,} bytes")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise TaskError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise TaskError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def describe(error: ValidationError) -> str:
+    """Each rejected key with its reason, on one line."""
+    return "; ".join(
+        f"{'.'.join(map(str, problem['loc'])) or 'top level'}: "
+        + problem["msg"].removeprefix("Value error, ")
+        + ("" if problem["type"] == "value_error" else f" (got {problem['input']!r:.60})")
+        for problem in error.errors()
+    )

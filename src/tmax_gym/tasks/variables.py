@@ -1,0 +1,40 @@
+"""Resolves a task's `env` tables, reading only the host variables that the user allows."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+
+from tmax_gym.errors import TaskError
+from tmax_gym.tasks.model import Task
+
+# As in Harbor, a reference is a whole value: "${NAME}" or "${NAME:-default}".
+_REFERENCE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+
+
+def resolve(table: Mapping[str, str], allowed: Collection[str]) -> dict[str, str]:
+    return {key: _resolve(key, value, allowed) for key, value in table.items()}
+
+
+def shared_variables(task: Task, allowed: Collection[str]) -> dict[str, str]:
+    """What both the agent and the verifier get.
+
+    An allowed variable that the task refers to goes only where the task puts it, so that a key
+    meant for the verifier stays away from the agent.
+    """
+    values = (*task.env.values(), *task.verifier.env.values(), *task.solution.env.values())
+    placed = {found[1] for value in values if (found := _REFERENCE.fullmatch(value))}
+    passed = {name: os.environ[name] for name in set(allowed) - placed if name in os.environ}
+    return passed | resolve(task.env, allowed)
+
+
+def _resolve(key: str, value: str, allowed: Collection[str]) -> str:
+    reference = _REFERENCE.fullmatch(value)
+    if not reference:
+        return value
+    name, default = reference.groups()
+    if name in allowed and name in os.environ:
+        return os.environ[name]
+    if default is not None:
+        return default
+    fix = "which is not set" if name in allowed else f"so pass allow_env=[{name!r}] to allow that"
+    raise TaskError(f"the task sets {key} from the host's variable {name}, {fix}")

@@ -1,0 +1,1 @@
+"""One persistent bash, driven over a single terminal stream."""

@@ -1,0 +1,72 @@
+"""Turns what a terminal received into plain text, in constant memory."""
+
+import codecs
+import re
+
+# Escape sequences: control (colours, cursor), string (titles, links), and the short ones.
+_ESCAPES = re.compile(
+    r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|[\]P^_][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
+    r"|[ -/]{0,4}[0-~])"
+)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+_ORDINARY_BYTES = bytes(byte for byte in range(256) if not _CONTROLS.match(chr(byte)))
+_LONGEST_HELD_LINE = 1 << 16
+_LONGEST_ESCAPE = 2100
+
+
+class Output:
+    """Keeps the head and tail, `max_chars` in all, and looks for `marker` as a line anywhere."""
+
+    def __init__(self, max_chars: int, marker: str = "") -> None:
+        self.saw_marker = False
+        self._max_chars, self._marker = max_chars, marker
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._line = ""  # Held back, because a carriage return may yet overwrite it.
+        self._head = self._tail = ""
+        self._count = 0
+        self._at_line_start = True
+
+    def feed(self, data: bytes) -> None:
+        lines, newline, self._line = (self._line + self._decoder.decode(data)).rpartition("\n")
+        if newline:
+            self._keep(_clean(lines + newline))
+        if len(self._line) > _LONGEST_HELD_LINE:
+            self._shorten_line()
+
+    def text(self) -> str:
+        """Call once, after the last `feed`."""
+        self._keep(_clean(self._line + self._decoder.decode(b"", final=True)))
+        if self._count <= self._max_chars:
+            return self._head
+        head = self._head[: (self._max_chars + 1) // 2]
+        tail = self._tail[len(self._tail) - self._max_chars // 2 :]
+        return f"{head}\n[... {self._count - self._max_chars} characters left out ...]\n{tail}"
+
+    def _shorten_line(self) -> None:
+        escape = self._line.find("\x1b", -_LONGEST_ESCAPE)
+        cut = escape if escape >= 0 else len(self._line.rstrip("\r"))
+        settled, rest = _clean(self._line[:cut]), self._line[cut:][:_LONGEST_ESCAPE]
+        if len(settled) > _LONGEST_HELD_LINE // 2:
+            self._keep(settled)
+            settled = ""
+        self._line = settled + rest
+
+    def _keep(self, text: str) -> None:
+        if not text:
+            return
+        if self._marker and self._marker in text:
+            lines = text.split("\n")[0 if self._at_line_start else 1 :]
+            self.saw_marker |= self._marker in lines
+        self._at_line_start = text.endswith("\n")
+        self._count += len(text)
+        self._head += text[: self._max_chars - len(self._head)]
+        self._tail = (self._tail + text)[-self._max_chars :]
+
+
+def _clean(text: str) -> str:
+    text = text.replace("\r\n", "\n")
+    if text.encode().translate(None, _ORDINARY_BYTES):  # Many times faster than a search.
+        text = _CONTROLS.sub("", _ESCAPES.sub("", text))
+    if "\r" in text:  # A progress bar: keep what was drawn last.
+        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    return text

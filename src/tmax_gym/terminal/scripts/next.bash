@@ -1,0 +1,1 @@
+__tmax_status=$?; \command exec </.tmax-gym/next.bash; \builtin source /.tmax-gym/step.bash && \:

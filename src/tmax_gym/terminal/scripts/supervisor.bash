@@ -1,0 +1,37 @@
+# PID 1. Runs the agent's shell, and reports its end. Builtins only: the agent may delete the rest.
+# The arguments are the image's ENTRYPOINT.
+
+exec 3<>/dev/null 4>&2 2>&3
+trap : INT
+
+if (($#)); then
+    # As in Harbor, the entrypoint is handed a command that waits for ever. Give it two seconds
+    # to get that far, so that what it sets up is there for the first step.
+    "$@" sh -c 'exec sleep infinity' <&3 >&3 3>&- 4>&- &
+    for _ in {1..100}; do
+        read -rd '' program <"/proc/$!/cmdline" || break
+        [[ $program == sleep ]] && break
+        sleep 0.02
+    done
+fi
+
+start_folder=$PWD
+while :; do
+    PROMPT_COMMAND='source /.tmax-gym/setup.bash' \
+        "$BASH" --norc --noediting -i </.tmax-gym/next.bash >&3 2>&4 3>&- 4>&-
+    status=$?
+    # 147 to 150 can mean that it was only stopped.
+    while ((status >= 147 && status <= 150)) && kill -0 '%?--norc'; do
+        fg '%?--norc' >&3
+        status=$?
+    done
+    # Wait to be asked for a new shell, so that one which cannot start costs no busy loop.
+    request=
+    until [[ $request == restart ]]; do
+        IFS=$'\036' read -rsd $'\037' -p $'\036tmax;exit;'"$status;0;"$'\037' \
+            _ request folder 2>&4 || (($? > 128)) || exit
+    done
+    printf -v folder %b "$folder"
+    cd -- "$folder" || cd -- "$start_folder"
+    unset OLDPWD
+done
