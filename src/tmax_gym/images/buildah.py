@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import resource
 import shlex
 import subprocess
@@ -52,13 +53,14 @@ class Buildah:
 
     @classmethod
     @contextmanager
-    def session(cls, store: Path, tools: Tools) -> Iterator["Buildah"]:
+    def session(cls, store: Path, tools: Tools, alone: bool = False) -> Iterator["Buildah"]:
+        """With `alone`, waits until no other session is open, and holds them off."""
         with leases.lease(store / "work") as workspace:
             buildah = cls(store, tools, workspace)
             try:
                 buildah._write_settings()
                 buildah._sweep()
-                with leases.locked(store, fcntl.LOCK_SH):
+                with leases.locked(store, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
                     yield buildah
             finally:
                 _remove(workspace)
@@ -126,19 +128,15 @@ class Buildah:
             ),
             "storage.conf": '[storage]\ndriver = "overlay"\n',
             "policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
-            "registries.conf": "",
-            # Tasks are written for Docker, where a short name means Docker Hub and nothing else.
-            "registries.d/short-names.conf": 'unqualified-search-registries = ["docker.io"]\n',
+            "registries.conf": _registry_settings(),
+            "pasta": _PASTA_WRAPPER.format(shlex.quote(str(self.tools.pasta))),
         }
-        settings["pasta"] = _PASTA_WRAPPER.format(shlex.quote(str(self.tools.pasta)))
-        (self.workspace / "registries.d").mkdir()
         for name, text in settings.items():
             (self.workspace / name).write_text(text)
         (self.workspace / "pasta").chmod(0o700)
 
     def _run(self, *arguments: str, timeout: float = 600, keep_all: bool = False) -> str:
         workspace, ids = self.workspace, available_ids()
-        registries = os.environ.get("CONTAINERS_REGISTRIES_CONF") or _users_file("registries.conf")
         command = [
             str(self.tools.buildah),
             f"--root={self.store / 'storage'}",
@@ -146,8 +144,7 @@ class Buildah:
             "--storage-driver=overlay",
             *["--storage-opt=overlay.ignore_chown_errors=true"] * (ids.mode == "single"),
             "--cgroup-manager=cgroupfs",
-            f"--registries-conf={registries or workspace / 'registries.conf'}",
-            f"--registries-conf-dir={workspace / 'registries.d'}",
+            f"--registries-conf={workspace / 'registries.conf'}",
             *arguments,
         ]
         env = os.environ | {
@@ -207,6 +204,14 @@ def _follow(command: list[str], env: dict[str, str], timeout: float, keep_all: b
 
 def _by_id(path: Path) -> dict[str, dict[str, Any]]:
     return {entry["id"]: entry for entry in json.loads(path.read_bytes())}
+
+
+def _registry_settings() -> str:
+    """The user's mirrors. But as in Docker, a short name means Docker Hub and nothing else."""
+    path = os.environ.get("CONTAINERS_REGISTRIES_CONF") or _users_file("registries.conf")
+    text = Path(path).read_text("utf-8-sig") if path else ""
+    tables = re.search(r"^\s*\[\[\s*registry\s*]].*", text, re.MULTILINE | re.DOTALL)
+    return 'unqualified-search-registries = ["docker.io"]\n' + (tables[0] if tables else "")
 
 
 def _users_file(name: str) -> Path | None:

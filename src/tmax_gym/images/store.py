@@ -65,6 +65,12 @@ class ImageStore:
                     self.records.forget(record)
                     buildah.untag(record.tags)
 
+    def remove_leftovers(self) -> None:
+        """Once no image is stored: the bases that builds pulled, and the steps of failed builds."""
+        with Buildah.session(self.folder, find_tools(), alone=True) as buildah:
+            if not self.records.all():
+                buildah.untag(["--all"])
+
     def _lock(self, key: str) -> FileLock:
         return FileLock(self.folder / "locks" / key)
 

@@ -66,7 +66,8 @@ class Crun:
             os.chdir(bundle)  # A socket's path must be short.
             config["linux"]["seccomp"] = self._seccomp
             Path("config.json").write_text(json.dumps(config, ensure_ascii=False), "utf-8")
-            command = [self._program, f"--root={state}", "--cgroup-manager=disabled", "--log=log"]
+            command = [self._program, f"--root={state}", "--cgroup-manager=disabled"]
+            command += ["--log=log", "--log-format=json"]
             command += ["run", "--detach", "--no-new-keyring", "--pid-file=pid"]
             if console:
                 console.bind("console")
@@ -78,10 +79,16 @@ class Crun:
             crun = self._children.spawn([*command, name], descriptors)
             if (code := crun.wait(_START_SECONDS)) != 0:
                 crun.kill()
-                log = Path("log").read_text(errors="replace") if Path("log").exists() else ""
-                raise CrunError(log.strip().partition(": ")[2] or f"crun ended with code {code}")
+                raise CrunError(_last_message(bundle / "log") or f"crun ended with code {code}")
             return self._children.adopt(int(Path("pid").read_text()), since)
         finally:
             os.chdir("/")
             for folder in (bundle, state / name):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _last_message(log: Path) -> str:
+    try:
+        return str(json.loads(log.read_text(errors="replace").splitlines()[-1])["msg"])
+    except (OSError, LookupError, ValueError):
+        return ""

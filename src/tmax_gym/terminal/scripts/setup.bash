@@ -14,6 +14,8 @@ __tmax_nonce=new __tmax_running=
 __tmax_receive() {
     \builtin local frame folder="${PWD-}" TMOUT=
     __tmax_running=
+    # Some syntax errors, such as `[[ a`, leave bash 5.2's parser confused. A plain one resets it.
+    ((__tmax_status != 2)) || [[ $- == *e* ]] || \builtin eval ')'
     \builtin printf -v frame '\036tmax;%s;%s;%s;%s\037' \
         "$__tmax_nonce" "$__tmax_status" "$$" "${folder//[$'\n\036\037']/?}"
     IFS=$'\036' \builtin read -rsd $'\037' -p "$frame" folder __tmax_nonce frame \

@@ -1,0 +1,3 @@
+from tmax_gym.cli.app import main
+
+main()

@@ -1,0 +1,28 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import sys
+
+import typer
+
+from tmax_gym.cli import check, demo, doctor, images, play
+from tmax_gym.errors import TmaxGymError
+from tmax_gym.host.progress import report
+
+app = typer.Typer(
+    help="Gymnasium environments for training terminal agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, doctor.doctor, play.play, check.check):
+    app.command()(command)
+app.add_typer(images.app, name="images")
+
+
+def main() -> None:
+    try:
+        app()
+    except TmaxGymError as error:
+        report(f"error: {error}")
+        sys.exit(1)

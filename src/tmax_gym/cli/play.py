@@ -1,0 +1,55 @@
+import re
+import subprocess
+import sys
+from typing import Annotated
+
+import typer
+
+from tmax_gym.cli import common
+from tmax_gym.cli.common import AllowEnv, AllowHost, Network, NetworkOption, say
+from tmax_gym.tasks.model import SUBMIT
+
+_UNFINISHED = re.compile(r"unexpected end of file|unexpected EOF|delimited by end-of-file")
+
+
+def play(
+    task: Annotated[str, typer.Argument(help="A task's folder or id.")] = "hello-world",
+    network: NetworkOption = Network.task,
+    allow_host: AllowHost = None,
+    allow_env: AllowEnv = None,
+) -> None:
+    """Be the agent: type commands, then `submit` or Ctrl-D to be graded."""
+    from tmax_gym.envs.env import TerminalEnv
+    from tmax_gym.envs.episode import Step
+    from tmax_gym.envs.transcript import describe_step
+
+    if sys.stdin.isatty():
+        import readline  # noqa: F401  (Importing it gives input() editing and history.)
+
+    options = common.env_options(network, allow_host, allow_env)
+    with TerminalEnv(common.resolve_task(task), max_steps=None, **options) as env:
+        say(env.reset()[0].rstrip() + "\n\n(Type `submit` or Ctrl-D to be graded.)")
+        ended = False
+        while not ended:
+            output, reward, ended, truncated, info = env.step(_read_command())
+            if text := describe_step(Step(output, info, reward, ended, truncated)):
+                say(text)
+    say(info["verifier_log"].rstrip())
+
+
+def _read_command() -> str:
+    lines: list[str] = []
+    try:
+        while not lines or _is_unfinished("\n".join(lines)):
+            lines.append(input("> " if lines else "$ "))
+    except EOFError:
+        print()
+    return SUBMIT if lines in ([], ["submit"]) else "\n".join(lines)
+
+
+def _is_unfinished(command: str) -> bool:
+    """Asks bash, which with -n runs nothing."""
+    parsed = subprocess.run(
+        ["bash", "-n"], input=command, capture_output=True, errors="replace", env={"LC_ALL": "C"}
+    )
+    return command.endswith("\\") or bool(_UNFINISHED.search(parsed.stderr))

@@ -1,0 +1,51 @@
+"""A task is sound if an untouched sandbox scores 0 and its solution scores 1."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tmax_gym.envs.env import TerminalEnv
+from tmax_gym.errors import TmaxGymError
+from tmax_gym.tasks.model import SUBMIT
+
+
+@dataclass
+class Check:
+    task_id: str
+    passed: bool = False
+    untouched: float | None = None
+    solved: float | None = None
+    problem: str = ""
+
+
+def check_task(task_id: str, folder: Path, **options: Any) -> Check:
+    """`options` are those of `gym.make`. A fault is reported in the result, not raised."""
+    check = Check(task_id)
+    try:
+        # A solution is one command, so only the task's own time limit applies to it.
+        with TerminalEnv(folder, **{"command_timeout": None, **options}) as env:
+            _check(env, check)
+    except TmaxGymError as error:
+        check.problem = f"{type(error).__name__}: {error}"
+    return check
+
+
+def _check(env: TerminalEnv, check: Check) -> None:
+    env.reset()
+    check.untouched = env.step(SUBMIT)[1]
+    if check.untouched != 0:
+        check.problem = f"an untouched sandbox scores {check.untouched:g}"
+    if not env.task.solution_script.exists():
+        check.problem = check.problem or "there is no solution/solve.sh"
+        return
+    env.reset()
+    output, check.solved, ended, _, info = env.step(env.upload_solution())
+    exit_code = info["exit_code"]
+    if not ended:
+        _, check.solved, _, _, info = env.step(SUBMIT)
+    if check.solved != 1 and not check.problem:
+        check.problem = (
+            f"the solution scores {check.solved:g} (exit code {exit_code}). It printed:\n"
+            f"{output[-1000:]}\nThe verifier's log ends:\n{info['verifier_log'][-2000:]}"
+        )
+    check.passed = not check.problem

@@ -1,0 +1,96 @@
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tmax_gym.envs.env import TerminalEnv
+
+STARTER = '[environment]\ndocker_image = "tmax-gym-starter"\n'
+PAY_IF_DONE = "[ -e /done ] && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home():
+    """A home of the tests' own. Name one in TMAX_GYM_TEST_HOME to keep images between runs."""
+    from tmax_gym.host.launcher import in_namespaces
+    from tmax_gym.sandbox.backends import get_backend
+
+    kept = os.environ.get("TMAX_GYM_TEST_HOME")
+    folder = Path(kept or tempfile.mkdtemp(prefix="tmax-gym-tests-", dir="/var/tmp"))
+    os.environ["TMAX_GYM_HOME"] = str(folder)
+    os.environ.pop("TMAX_GYM_SCRATCH", None)
+    yield folder
+    get_backend().close()
+    if not kept:
+        subprocess.run(in_namespaces(["rm", "-rf", str(folder)]), check=True)
+
+
+@pytest.fixture
+def write_task(tmp_path):
+    """By default: on the starter image, with no network, and solved by `touch /done`."""
+
+    def write(name="task", *, toml="", dockerfile=None, test=PAY_IF_DONE, files=()):
+        if "[environment]" not in toml:
+            toml += "\n[environment]\n"
+        settings = "[environment]\n" + 'network_mode = "no-network"\n' * ("network" not in toml)
+        if dockerfile is None and "docker_image" not in toml:
+            settings = settings.replace("[environment]\n", STARTER)
+        contents = {
+            "task.toml": toml.replace("[environment]\n", settings),
+            "instruction.md": "Create /done.\n",
+            "tests/test.sh": test,
+            "solution/solve.sh": "touch /done",
+            "environment/Dockerfile": dockerfile,
+            **dict(files),
+        }
+        for path, content in contents.items():
+            if content is not None:
+                file = tmp_path / name / path
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def start(write_task):
+    """Returns an env that has been reset, for a task folder or else the default task."""
+    envs = []
+
+    def start(folder=None, **options):
+        envs.append(TerminalEnv(folder or write_task("default"), **{"max_steps": None, **options}))
+        envs[-1].reset()
+        return envs[-1]
+
+    yield start
+    for env in envs:
+        env.close()
+
+
+@pytest.fixture
+def as_root():
+    if os.geteuid() != 0 or not shutil.which("ip") or not shutil.which("newuidmap"):
+        missing = pytest.fail if os.environ.get("CI") else pytest.skip
+        missing("needs root, iproute2 and uidmap")
+
+
+@pytest.fixture
+def python():
+    """Starts a script in a new Python, with its input and output on pipes."""
+    processes = []
+
+    def python(script, *arguments, **options):
+        command = [sys.executable, "-c", script, *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        processes.append(subprocess.Popen(command, **pipes | options))
+        return processes[-1]
+
+    yield python
+    for process in processes:
+        with process:
+            process.kill()
