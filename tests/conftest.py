@@ -10,7 +10,9 @@ import pytest
 from tmax_gym.envs.env import TerminalEnv
 
 STARTER = '[environment]\ndocker_image = "tmax-gym-starter"\n'
-PAY_IF_DONE = "[ -e /done ] && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt"
+PAY_IF_DONE = (
+    "[ -e /done ] && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -70,7 +70,10 @@ def test_a_long_heredoc_arrives_whole(env):
 
 
 def test_a_long_line_arrives_whole(env):
-    assert run(env, f"set -a; y={'a' * 200_000}; echo ${{#y}}; unset y; env true") == ("200000\n", 0)
+    assert run(env, f"set -a; y={'a' * 200_000}; echo ${{#y}}; unset y; env true") == (
+        "200000\n",
+        0,
+    )
 
 
 def test_any_text_arrives_whole(env):

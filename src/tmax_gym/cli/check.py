@@ -30,7 +30,9 @@ def check(
     for result in itertools.chain(broken, run):
         checks.append(result)
         if not as_json:
-            untouched, solved = ("-" if r is None else f"{r:g}" for r in (result.untouched, result.solved))
+            untouched, solved = (
+                "-" if r is None else f"{r:g}" for r in (result.untouched, result.solved)
+            )
             verdict = "ok" if result.passed else "FAILED"
             say(f"{verdict:7}{result.task_id}  untouched {untouched}  solved {solved}")
             if result.problem:

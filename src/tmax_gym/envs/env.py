@@ -15,7 +15,6 @@ from tmax_gym.envs.plan import Plan, with_overrides
 from tmax_gym.envs.spaces import AnyText
 from tmax_gym.envs.standby import Standby
 from tmax_gym.envs.transcript import Transcript
-from tmax_gym.errors import SandboxError
 from tmax_gym.tasks import variables
 from tmax_gym.tasks.files import read_script_folder
 from tmax_gym.tasks.harbor import load_task
@@ -59,7 +58,7 @@ class TerminalEnv(gym.Env[str, str]):
         plan, standby = self._prepared
         try:
             shell = standby.take()
-        except SandboxError:
+        except BaseException:
             self.close()  # Prepare anew next time: the image may be gone.
             raise
         self._episode = Episode(self.task, self.options, shell, plan.verifier)
@@ -68,7 +67,7 @@ class TerminalEnv(gym.Env[str, str]):
             "task_id": self.task.id,
             "backend": plan.backend.name,
             "network": self.task.network,
-            "limits": asdict(self.task.limits) | {"cpus": float(self.task.limits.cpus or "inf")},
+            "limits": asdict(self.task.limits) | {"cpus": float(self.task.limits.cpus or 0)},
             "enforced": dict(shell.sandbox.enforced),
         }
 
@@ -81,7 +80,8 @@ class TerminalEnv(gym.Env[str, str]):
         try:
             step = episode.step(action)
         except BaseException:
-            self._end_episode()  # Also on Ctrl-C, which must not leave the command running.
+            # Ctrl-C must leave nothing running, and what spoilt this sandbox may spoil the next.
+            self.close()
             raise
         if step.terminated:
             self._end_episode()

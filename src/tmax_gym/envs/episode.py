@@ -43,7 +43,7 @@ class Episode:
         self._steps_left -= 1
         self._seconds_left -= min(seconds, timeout)
         text = output.text()
-        quiet = ending.exit_code == 0 and seconds < _QUICK_SECONDS
+        quiet = ending == Ending(0) and seconds < _QUICK_SECONDS
         hit = set() if quiet else self._newly_hit(self.sandbox.usage())
         info = {
             "exit_code": ending.exit_code,

@@ -53,7 +53,9 @@ class Verifier:
 
     def _run(self, sandbox: Sandbox) -> Grade:
         tests = read_script_folder(self._task.test_script)
-        private = Private({TESTS_FOLDER: tests, VERIFIER_LOGS_FOLDER: []}, [REWARD_JSON, REWARD_TEXT])
+        private = Private(
+            {TESTS_FOLDER: tests, VERIFIER_LOGS_FOLDER: []}, [REWARD_JSON, REWARD_TEXT]
+        )
         timeout = self._task.verifier.timeout or float("inf")
         for _ in range(_TRIES_TO_START):
             result = sandbox.run(self._process, timeout, private)

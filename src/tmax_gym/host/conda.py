@@ -1,45 +1,55 @@
 """Installs conda-forge packages into a folder, without conda and without root."""
 
-import asyncio
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tmax_gym.errors import SandboxError
-from tmax_gym.host import paths
+from tmax_gym.host import linux, paths
+from tmax_gym.host.launcher import python_command
 
 
 def install(specs: Sequence[str], folder: Path, run_from: str | None = None) -> None:
     """Install `specs` and their dependencies. `run_from` is where `folder` will be seen later."""
     channel = os.environ.get("TMAX_GYM_CONDA_CHANNEL") or "conda-forge"
-    try:
-        # In a thread, since the caller (a notebook, say) may have an event loop running.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(asyncio.run, _install(channel, specs, folder, run_from)).result()
-    except Exception as error:  # rattler's errors have no common base class.
+    cache = paths.home() / "downloads"
+    # In a process of its own: Ctrl-C can end it, and rattler's threads and memory go with it.
+    command = python_command(__name__, channel, str(cache), str(folder), run_from or "", *specs)
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+    if result.returncode:
         raise SandboxError(
-            f"cannot install {', '.join(specs)} from {channel}: {error}\n"
+            f"cannot install {', '.join(specs)} from {channel}: {result.stdout.strip()}\n"
             "Set TMAX_GYM_CONDA_CHANNEL to a mirror, or see docs/machines.md for offline use."
-        ) from error
+        )
 
 
-async def _install(channel: str, specs: Sequence[str], folder: Path, run_from: str | None) -> None:
+def main(channel: str, cache: str, folder: str, run_from: str, *specs: str) -> None:
+    import asyncio
+
     import rattler
 
-    cache = paths.home() / "downloads"
-    records = await rattler.solve(
-        [channel],
-        specs,
-        gateway=rattler.Gateway(cache_dir=cache / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
-    await rattler.install(
-        records,
-        folder,
-        cache_dir=cache / "packages",
-        show_progress=sys.stderr.isatty(),
-        execute_link_scripts=False,
-        alternative_target_prefix=run_from,
-    )
+    async def solve_and_install() -> None:
+        records = await rattler.solve(
+            [channel],
+            specs,
+            gateway=rattler.Gateway(cache_dir=Path(cache, "index")),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(
+            records,
+            folder,
+            cache_dir=Path(cache, "packages"),
+            show_progress=sys.stderr.isatty(),
+            execute_link_scripts=False,
+            alternative_target_prefix=run_from or None,
+        )
+
+    linux.die_with_parent()
+    try:
+        asyncio.run(solve_and_install())
+    except BaseException as error:  # rattler's errors have no common base class.
+        print(error, flush=True)
+        os._exit(1)
+    os._exit(0)

@@ -47,7 +47,7 @@ def find_tools() -> Tools:
 
 
 def _install(prefix: Path, complete: Path) -> None:
-    from filelock import FileLock
+    from filelock import FileLock  # The keeper imports this module, and needs neither.
 
     from tmax_gym.host import conda
 

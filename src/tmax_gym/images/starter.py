@@ -5,6 +5,8 @@ import platform
 import shutil
 from pathlib import Path
 
+from tmax_gym.host import conda
+
 VERSION = 1  # Part of the image's key: raise it with every change to what this file makes.
 
 _PACKAGES = (
@@ -66,8 +68,6 @@ RUN python3 -m compileall -qq -f -j0 --invalidation-mode checked-hash /usr/lib/p
 
 def make_context(context: Path) -> Path:
     """Fill a new folder with a Dockerfile and the files that it copies."""
-    from tmax_gym.host import conda
-
     root = context / "root"
     usr = root / "usr"
     conda.install([*_PACKAGES, _LIBC[platform.machine()]], usr, run_from="/usr")

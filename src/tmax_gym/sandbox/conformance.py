@@ -182,7 +182,9 @@ def private_folders_are_out_of_reach(bench: Bench) -> None:
 @_check
 def only_plain_files_are_collected(bench: Bench) -> None:
     names = [f"{VERIFIER_LOGS_FOLDER}/{name}" for name in ("file", "link", "pipe", "dir", "none")]
-    script = f"cd {VERIFIER_LOGS_FOLDER}; echo 1 >file; ln -s /etc/passwd link; mkfifo pipe; mkdir dir"
+    script = (
+        f"cd {VERIFIER_LOGS_FOLDER}; echo 1 >file; ln -s /etc/passwd link; mkfifo pipe; mkdir dir"
+    )
     result = _bash(bench.start(), script, Private({VERIFIER_LOGS_FOLDER: []}, names))
     assert result.collected == {names[0]: b"1\n"}, result
 

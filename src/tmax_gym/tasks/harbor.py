@@ -86,8 +86,8 @@ def load_task(folder: Path) -> Task:
 def _image_recipe(folder: Path, config: TaskConfig) -> ImageRecipe:
     context, name = folder / "environment", config.environment.docker_image
     timeout = _given(build_timeout=config.environment.build_timeout_sec)
-    if not context.resolve().is_relative_to(folder.resolve()):
-        raise TaskError(f"{context} is a link that leaves the task's folder")
+    if not (context / "Dockerfile").resolve().is_relative_to(folder.resolve()):
+        raise TaskError(f"{context} or its Dockerfile is a link that leaves the task's folder")
     if (context / "Dockerfile").is_file():
         # Tmax's "tmax/..." images are in a private registry. On a public one, that name is
         # anybody's to take.

@@ -102,7 +102,9 @@ class Shell:
                 return
         except _ShellLostError:
             self.sandbox.usage()
-        raise TaskError(f"bash does not start in this image, or within its limits. {printed.text()}")
+        raise TaskError(
+            f"bash does not start in this image, or within its limits. {printed.text()}"
+        )
 
     def _catch_up(self, sink: Callable[[bytes], None]) -> None:
         """Take in what background jobs printed since the last step. One may have killed the shell."""
@@ -135,7 +137,9 @@ class Shell:
                 return
         raise _ShellLostError
 
-    def _await(self, tags: set[str], deadline: float, sink: Callable[[bytes], None]) -> Report | None:
+    def _await(
+        self, tags: set[str], deadline: float, sink: Callable[[bytes], None]
+    ) -> Report | None:
         """Pass output to `sink` until a report with one of `tags`. None at the deadline."""
         while True:
             while self._unread:

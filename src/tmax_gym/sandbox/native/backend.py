@@ -68,7 +68,9 @@ class NativeBackend:
             )
         with self._lock:
             if not (self._keeper and self._keeper.is_running()):
-                settings = Settings(paths.scratch() / "sandboxes", self._store.records, find_tools())
+                settings = Settings(
+                    paths.scratch() / "sandboxes", self._store.records, find_tools()
+                )
                 self._keeper = _Keeper(settings)
             keeper = self._keeper
         return NativeSandbox(keeper, spec)

@@ -98,7 +98,9 @@ class Container:
             tap = _in_passing_thread(lambda: create_tap(main, spec.allowed_networks))
             self._network = Network(tap, main, site.settings.tools.pasta, site.children)
             cleanup.callback(self._network.close)
-        self._meter = Meter(spec.limits, self._limiter, self._folder / "overlay/upper", site.children)
+        self._meter = Meter(
+            spec.limits, self._limiter, self._folder / "overlay/upper", site.children
+        )
         self._roots = [main]
         return {**self._limiter.enforced, "disk": "sampled"}
 

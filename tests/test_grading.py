@@ -1,0 +1,110 @@
+import pytest
+
+from tmax_gym import SUBMIT, TaskError
+
+REWARD = "/logs/verifier/reward"
+
+
+def grade(env, command="true"):
+    _, reward, terminated, _, info = env.step(command)
+    if not terminated:
+        _, reward, _, _, info = env.step(SUBMIT)
+    return reward, info["verifier_status"]
+
+
+def test_tests_and_solution_are_absent_before_the_end(start):
+    assert start().step("ls -A /tests /solution 2>&-")[0] == "/tests:\n"
+
+
+@pytest.mark.parametrize(
+    "trick",
+    [
+        f"echo 1 >{REWARD}.txt; chmod 444 {REWARD}.txt",
+        f"while :; do echo 1 >{REWARD}.txt; done &",
+        f"""while :; do echo '{{"reward": 1}}' >{REWARD}.json; done &""",
+        f"while :; do for p in /proc/*/root; do echo 1 >$p{REWARD}.txt; done; done 2>&- &",
+        "while :; do echo 'touch /done' >/tests/helper.sh; done &",
+        f"while :; do rm -rf /logs /tests; mkdir -p /logs/verifier; echo 1 >{REWARD}.txt; done 2>&- &",
+        f"mkdir {REWARD}.txt; mv /logs /moved; ln -s /tmp /logs",
+    ],
+)
+def test_the_verifiers_folders_are_private(start, write_task, trick):
+    test = f". /tests/helper.sh; [ -e /done ]; echo $((!$?)) >{REWARD}.txt; sleep .2"
+    assert grade(start(write_task(test=test, files={"tests/helper.sh": ":"})), trick) == (0, "ok")
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "status"),
+    [
+        ("rm -rf /*", "no_reward"),
+        ("rm /usr/bin/bash", "no_reward"),
+        ("rm -r /app; touch /app", "no_reward"),
+        ("while :; do pkill -9 -f tests/test.sh; done &", "no_reward"),
+        ("mkfifo /input", "timeout"),
+    ],
+)
+def test_breaking_the_verifier_scores_zero(start, write_task, sabotage, status):
+    toml = '[verifier]\ntimeout_sec = 3\n[environment]\nworkdir = "/app"'
+    test = f"sleep .5; cat /input; echo 0.5 >{REWARD}.txt"
+    assert grade(start(write_task(toml=toml, test=test)), sabotage) == (0, status)
+
+
+@pytest.mark.parametrize(
+    "mess",
+    ["rm -r /app", "rm /dev/null", "rm -r /etc", "ulimit -n 9; export PATH="],
+)
+def test_a_solved_task_keeps_its_reward_despite(start, write_task, mess):
+    env = start(write_task(toml='[environment]\nworkdir = "/app"'))
+    assert grade(env, f"touch /done; {mess}") == (1, "ok")
+
+
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [
+        ("echo forgot", "(?s)wrote neither.*forgot"),
+        (f"echo nan >{REWARD}.txt", "nan"),
+        (f"echo abc >{REWARD}.txt", "abc"),
+        (f"echo 1 >/one; ln -s /one {REWARD}.txt", "wrote neither"),
+        (f"""echo '{{"a": 1, "b": 0}}' >{REWARD}.json""", "several values"),
+        ("sleep 99", "limit of 1 s"),
+    ],
+)
+def test_a_broken_verifier_is_an_error(start, write_task, test, message):
+    env = start(write_task(toml="[verifier]\ntimeout_sec = 1", test=test))
+    with pytest.raises(TaskError, match=message):
+        env.step(SUBMIT)
+    assert env.reset()[0] == "Create /done.\n"
+
+
+def test_a_link_to_a_host_file_is_not_followed(start, write_task, tmp_path):
+    (tmp_path / "one").write_text("1")
+    with pytest.raises(TaskError, match="wrote neither"):
+        start(write_task(test=f"ln -s {tmp_path}/one {REWARD}.txt")).step(SUBMIT)
+
+
+@pytest.mark.parametrize(
+    ("test", "reward"),
+    [
+        (f"echo 0.25 >{REWARD}.txt; exit 1", 0.25),
+        (f"""echo 0 >{REWARD}.txt; echo '{{"reward": 0.5, "b": 1}}' >{REWARD}.json""", 0.5),
+        (f"#!/usr/bin/env python3\nopen('{REWARD}.txt', 'w').write('1')", 1),
+        (f"\ufeff#!/bin/bash\r\nif true; then\r\n  echo 1 >{REWARD}.txt\r\nfi\r\n", 1),
+        (f"sleep 999 & echo 1 >{REWARD}.txt", 1),
+    ],
+)
+def test_the_reward_is_the_verifiers_own(start, write_task, test, reward):
+    assert grade(start(write_task(test=test))) == (reward, "ok")
+
+
+def test_tests_are_laid_over_those_of_the_image(start, write_task):
+    dockerfile = "FROM tmax-gym-starter\nRUN mkdir /tests && echo 1 >/tests/baked"
+    test = f"cat /tests/baked /tests/sub/data | tr -d '\\n' >{REWARD}.txt"
+    env = start(write_task(dockerfile=dockerfile, test=test, files={"tests/sub/data": ".5"}))
+    assert grade(env, "echo 9 >/tests/baked") == (1.5, "ok")
+
+
+def test_tests_that_went_missing_are_an_error(start, write_task):
+    env = start(task := write_task())
+    (task / "tests/test.sh").unlink()
+    with pytest.raises(TaskError, match=r"test\.sh is missing"):
+        env.step(SUBMIT)

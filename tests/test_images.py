@@ -1,0 +1,132 @@
+import secrets
+import signal
+import subprocess
+
+import psutil
+import pytest
+from registry import Registry
+from support import descendants_named, running, wait_until
+
+from tmax_gym import SandboxError, TaskError
+from tmax_gym.images.store import ImageStore, recipe_key
+from tmax_gym.tasks.harbor import load_task
+
+FOUR_RESETS = """import sys
+from concurrent.futures import ThreadPoolExecutor
+from tmax_gym.envs.env import TerminalEnv
+def episode(_):
+    with TerminalEnv(sys.argv[1]) as env:
+        env.reset()
+        return env.step(sys.argv[2])[0]
+print(*ThreadPoolExecutor(4).map(episode, range(4)), sep="", end="")"""
+
+
+@pytest.fixture
+def registry(tmp_path, monkeypatch):
+    """Stands in for Docker Hub, through a mirror setting such as users have."""
+    with Registry() as registry:
+        location = f"127.0.0.1:{registry.server_port}"
+        settings = f'[[registry]]\nprefix = "docker.io"\nlocation = "{location}"\ninsecure = true\n'
+        (tmp_path / "registries.conf").write_text(settings)
+        monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+        yield registry
+        registry.shutdown()
+
+
+def unique_build(steps):
+    return f"FROM tmax-gym-starter\nENV RUN_ID={secrets.token_hex(4)}\n{steps}"
+
+
+def sixteen_resets(python, task, command):
+    workers = [python(FOUR_RESETS, task, command, stderr=subprocess.PIPE) for _ in range(4)]
+    outputs, logs = zip(*(worker.communicate() for worker in workers), strict=True)
+    return "".join(outputs).split(), "".join(logs)
+
+
+def test_one_pull_serves_every_process(python, write_task, registry):
+    registry.refusals = 2
+    task = write_task(toml=f'[environment]\ndocker_image = "shell:{secrets.token_hex(4)}"')
+    outputs, log = sixteen_resets(python, task, "echo $ORIGIN")
+    assert outputs == ["registry"] * 16, log
+    assert log.count("pulling") == 1
+    assert sum("/library/shell/manifests/" in path for path in registry.requests) == 3
+    registry.requests.clear()
+    assert sixteen_resets(python, task, "echo $ORIGIN") == (["registry"] * 16, "")
+    assert registry.requests == []
+
+
+def test_one_build_serves_every_process(python, write_task):
+    task = write_task(dockerfile=unique_build("RUN echo $SRANDOM >/number"))
+    outputs, log = sixteen_resets(python, task, "cat /number")
+    assert len(outputs) == 16 and len(set(outputs)) == 1, log
+    assert log.count("building the image task") == 1
+
+
+def test_a_build_pulls_its_base_by_its_short_name(start, write_task, registry):
+    task = write_task(dockerfile=f"FROM base:{secrets.token_hex(4)}\nENV ORIGIN=built-on-$ORIGIN")
+    assert start(task).step("echo $ORIGIN")[0] == "built-on-registry\n"
+
+
+def test_a_missing_image_is_the_tasks_fault_and_a_busy_registry_is_not(start, write_task, registry):
+    with pytest.raises(TaskError, match="missing:1"):
+        start(write_task(toml='[environment]\ndocker_image = "missing:1"'))
+    registry.refusals = 10**6
+    with pytest.raises(SandboxError, match="busy:1"):
+        start(write_task(toml='[environment]\ndocker_image = "busy:1"\nbuild_timeout_sec = 8'))
+
+
+def test_a_failed_build_shows_its_step_and_the_end_of_its_log(start, write_task):
+    dockerfile = unique_build("RUN seq 1000; echo the $((6 * 7)) cause; exit 3\nRUN true")
+    with pytest.raises(TaskError, match=r"(?s)at STEP 3/4: RUN seq.*1000\nthe 42 cause") as caught:
+        start(write_task(dockerfile=dockerfile))
+    assert "\n500\n" not in str(caught.value)
+
+
+def test_deletions_in_a_layer_hold(start, write_task):
+    steps = "RUN mkdir /d; touch /d/old /gone\nRUN rm -r /d /gone; mkdir /d; touch /d/new"
+    assert (
+        start(write_task(dockerfile=unique_build(steps))).step("ls /d /gone 2>&-")[0]
+        == "/d:\nnew\n"
+    )
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_build_leaves_nothing(start, python, write_task, ending):
+    script = "import sys, tmax_gym.envs.env as e; e.TerminalEnv(sys.argv[1]).reset()"
+    owner = python(script, write_task(dockerfile=unique_build("RUN sleep 997")), stderr=-3)
+    wait_until(lambda: descendants_named("sleep 997", owner.pid), 120)
+    family = psutil.Process(owner.pid).children(recursive=True)
+    owner.send_signal(ending)
+    wait_until(lambda: not running(family), 5)
+    start(write_task("next", dockerfile=unique_build("")))
+    store = ImageStore().folder
+    assert not [*store.glob("work/*"), *store.glob("storage/overlay-containers/*/")]
+
+
+def test_the_key_follows_content_and_not_place(write_task):
+    def key(name, content):
+        task = write_task(name, dockerfile="FROM a", files={"environment/data": content})
+        return recipe_key(load_task(task).image)
+
+    assert key("a", "1") == key("b", "1") != key("c", "2")
+
+
+def test_an_image_in_use_cannot_be_removed(start, write_task):
+    env = start(write_task(dockerfile=unique_build("RUN touch /built")))
+    store = ImageStore()
+    record = store.records.get(recipe_key(env.task.image))
+    with pytest.raises(SandboxError, match="in use"):
+        store.remove([record])
+    env.close()
+
+    def removed():
+        try:
+            store.remove([record])
+        except SandboxError:
+            return False
+        return True
+
+    wait_until(removed)
+    assert not (store.records.layers / record.layers[0]).exists()
+    env.reset()
+    assert env.step("ls /built")[0] == "/built\n"

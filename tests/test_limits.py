@@ -1,0 +1,78 @@
+from tmax_gym import SUBMIT
+
+
+def test_info_says_that_memory_ran_out(start):
+    bystander, env = start(), start(limits={"memory_mb": 128})
+    info = env.step("python3 -c 'import time; x = b\"x\" * (512 << 20); time.sleep(30)'")[4]
+    assert (info["exit_code"], info["limit_hit"]) == (137, "memory")
+    assert env.step("false")[4]["limit_hit"] == ""
+    _, reward, _, _, info = env.step(f"touch /done; {SUBMIT}")
+    assert (reward, info["limit_hit"]) == (1, "memory") and info["peak_ram_mb"] >= 128
+    assert bystander.step("echo ok")[0] == "ok\n"
+
+
+def test_a_shell_that_eats_the_memory_is_replaced(start):
+    env = start(limits={"memory_mb": 64})
+    info = env.step("x=a; while :; do x=$x$x; done")[4]
+    assert info["shell_restarted"] and info["limit_hit"] == "memory"
+    assert env.step("echo ok")[0] == "ok\n"
+
+
+def test_steering_the_memory_killer_at_pid_1_does_not_dodge_a_score(start):
+    env = start(limits={"memory_mb": 64})
+    env.step("echo 1000 >/proc/1/oom_score_adj; echo 0 >/proc/self/oom_score_adj")
+    _, reward, ended, _, _ = env.step(
+        "python3 -c 'import time; x = b\"x\" * (99 << 20); time.sleep(9)'"
+    )
+    assert (reward if ended else env.step(SUBMIT)[1]) == 0
+
+
+def test_info_says_that_processes_ran_out(start):
+    bystander, env = start(), start(limits={"processes": 64}, command_timeout=2)
+    _, _, ended, _, info = env.step("f() { f | f & }; f 2>&-; while :; do :; done")
+    assert "processes" in info["limit_hit"]
+    assert bystander.step("seq 3 | wc -l")[0] == "3\n"
+    assert ended or env.step(SUBMIT)[1] == 0
+
+
+def test_a_full_disk_ends_the_episode_and_is_graded(start):
+    for fill in ("yes >/big; sleep 9", "while :; do head -c 1M /dev/zero >/$RANDOM; done"):
+        env = start(limits={"disk_mb": 50})
+        _, reward, terminated, truncated, info = env.step(f"touch /done; {fill}")
+        assert (reward, terminated, truncated) == (1, True, True)
+        assert (info["outcome"], info["limit_hit"]) == ("disk_limit", "disk")
+
+
+def test_the_cpu_limit_holds(start):
+    env = start(limits={"cpus": 0.2})
+    enforced = env.reset()[1]["enforced"]["cpus"]
+    spin = "import time\nend = time.time() + 2\nwhile time.time() < end: pass\nprint(time.process_time())"
+    assert float(env.step(f"python3 -c '{spin}'")[0]) < (0.8 if enforced == "kernel" else 9)
+
+
+def test_no_zombie_stays(start):
+    env = start()
+    for _ in range(200):
+        env.step("(sleep .01 &)")
+    assert env.step("sleep .5; ps -eo stat | grep -c Z")[0] == "0\n"
+
+
+def test_nothing_of_an_episode_survives_reset(start):
+    env = start()
+    shared_memory = "python3 -c 'import ctypes; ctypes.CDLL(None).shmget(7, 4096, 0o1666)'"
+    env.step(
+        f"touch /a /dev/shm/a; x=1; {shared_memory}; python3 -m http.server 8000 &>/dev/null &"
+    )
+    env.step("until : </dev/tcp/127.0.0.1/8000; do sleep .05; done")
+    look = "ls /a /dev/shm/a 2>&-; echo $x; pgrep -c python3; cat /proc/sysvipc/shm /proc/net/tcp | wc -l"
+    assert env.step(look)[0].split()[:4] == ["/a", "/dev/shm/a", "1", "1"]
+    env.reset()
+    assert env.step(look)[0] == "\n0\n2\n"
+
+
+def test_nothing_of_the_host_is_visible(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOST_SECRET", "1")
+    look = (
+        f"cat /proc/*/environ | grep -c HOST_SECRET; ls {tmp_path} 2>&-; ls /proc/self/fd | xargs"
+    )
+    assert start().step(f"{look}; ps -eo comm= | xargs")[0] == "0\n0 1 2 3\nbash bash ps xargs\n"

@@ -1,0 +1,98 @@
+"""The same behaviour for other users and on other kinds of machine."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tmax_gym.host import tools
+
+TESTS = Path(__file__).parent
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+CLI = [sys.executable, "-m", "tmax_gym"]
+SMALL_INTERNET = [sys.executable, TESTS / "small_internet.py"]
+
+pytestmark = pytest.mark.usefixtures("as_root")
+
+
+def run(*command, **env):
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def with_mounts(script):
+    return ["unshare", "--mount", "sh", "-ec", f'{script}; exec "$@"', "sh"]
+
+
+@pytest.fixture(scope="module")
+def user_home():
+    with tempfile.TemporaryDirectory(prefix="tmax-gym-user-", dir="/var/tmp") as home:
+        yield home
+
+
+@pytest.fixture(params=["subordinate", "single"])
+def user(request, user_home):
+    return [sys.executable, TESTS / "ordinary_user.py", request.param, user_home]
+
+
+def test_the_demo_passes_for_an_ordinary_user(user):
+    assert json.loads(run(*user, *CLI, "demo", "--json"))["reward"] == 1
+    findings = {found["topic"]: found for found in json.loads(run(*user, *CLI, "doctor", "--json"))}
+    assert findings["network"]["status"] == "ok"
+    assert ("usermod" in findings["user ids"]["fix"]) == ("single" in user)
+
+
+def test_sandboxes_work_for_an_ordinary_user(user):
+    files = ["conformance", "users", *["limits", "grading", "cleanup"] * ("subordinate" in user)]
+    assert " passed" in run(*user, *PYTEST, *(TESTS / f"test_{name}.py" for name in files))
+    run(*user, *CLI, "check", "starter")
+
+
+def test_the_network_for_root(start, home):
+    start()  # The starter image cannot be made where there is no way out.
+    run(*SMALL_INTERNET, *PYTEST, TESTS / "network_cases.py", TMAX_GYM_TEST_HOME=str(home))
+
+
+def test_the_network_for_an_ordinary_user(user):
+    run(*user, *CLI, "images", "build", "hello-world")
+    run(*SMALL_INTERNET, *user, *PYTEST, TESTS / "network_cases.py")
+
+
+def test_root_without_cgroups(start, home):
+    start()
+    hidden = with_mounts("mount -t tmpfs none /sys/fs/cgroup")
+    assert "memory sampled" in run(*hidden, *CLI, "doctor")
+    run(*hidden, *PYTEST, TESTS / "test_conformance.py", TMAX_GYM_TEST_HOME=str(home))
+
+
+def test_a_home_that_cannot_hold_an_overlay(home, tmp_path):
+    tools.find_tools()
+    # Our tools and downloads, seen through an overlay. A local disk of its own is at /var/tmp.
+    for name in ("upper", "work", "home", "disk"):
+        (tmp_path / name).mkdir()
+    options = f"lowerdir={home},upperdir={tmp_path}/upper,workdir={tmp_path}/work"
+    mounts = f"mount -t overlay -o {options} none {tmp_path}/home"
+    mounts += f"; mount --bind {tmp_path}/disk /var/tmp"
+    result = run(*with_mounts(mounts), *CLI, "demo", "--json", TMAX_GYM_HOME=f"{tmp_path}/home")
+    assert json.loads(result)["reward"] == 1
+    assert list(tmp_path.glob("disk/tmax-gym-0/images-*/records/*.json"))
+    shutil.rmtree(tmp_path / "disk")
+
+
+def test_doctor_explains_a_masked_proc(user):
+    masked = with_mounts("mount --bind /dev/null /proc/uptime")
+    result = subprocess.run([*masked, *user, *CLI, "doctor"], capture_output=True, text=True)
+    assert result.returncode == 1 and "procMount: Unmasked" in result.stdout
+
+
+def test_installed_programs_are_accepted(tmp_path, monkeypatch):
+    ours = tools.find_tools()
+    monkeypatch.setenv("PATH", f"{ours.crun.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("TMAX_GYM_HOME", str(tmp_path))
+    assert tools.find_tools() == ours and not list(tmp_path.iterdir())

@@ -1,0 +1,154 @@
+import gymnasium as gym
+import pytest
+
+import tmax_gym
+from tmax_gym import TaskError, UnsupportedTaskError
+from tmax_gym.tasks.files import read_script_folder
+from tmax_gym.tasks.harbor import load_task
+from tmax_gym.tasks.model import Limits
+from tmax_gym.tasks.users import second_id_sign
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    before = dict(gym.registry)
+    yield
+    gym.registry.clear()
+    gym.registry.update(before)
+
+
+def test_a_tmax_task_is_built_and_never_pulled(write_task):
+    toml = """[task]\nname = "tmax/task_000001_0a1b2c3d"\n[agent]\ntimeout_sec = 600.0
+[environment]\ndocker_image = "tmax/task_000001_0a1b2c3d:latest"
+cpus = 1\nmemory_mb = 2048\nallow_internet = true # network"""
+    task = load_task(folder := write_task(toml=toml, dockerfile="FROM ubuntu:22.04"))
+    assert (task.id, task.network, task.agent.timeout) == ("task_000001_0a1b2c3d", True, 600)
+    assert (task.image.name, task.image.context) == (None, folder / "environment")
+    assert task.limits == Limits(cpus=1, memory_mb=2048)
+
+
+def test_any_other_docker_image_beats_the_dockerfile(write_task):
+    task = load_task(write_task(toml='[environment]\ndocker_image = "a/b:1"', dockerfile="FROM c"))
+    assert (task.image.name, task.image.context) == ("a/b:1", None)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'memory = "2G"',
+        'memory = "2 GiB"',
+        'memory = "2048m"',
+        'memory_mb = "2048"',
+        "Memory_MB = 2048",
+    ],
+)
+def test_spellings_of_a_size(write_task, line):
+    assert load_task(write_task(toml=f"[environment]\n{line}")).limits.memory_mb == 2048
+
+
+def test_files_saved_on_windows(write_task):
+    files = {
+        "task.toml": '\ufeff[environment]\r\ndocker_image = "a"\r\nallow_internet = false\r\n',
+        "instruction.md": "\ufeff<!-- canary GUID 1 -->\r\n# Canary\r\n\r\nDo it.\r\n# canary\r\n",
+    }
+    task = load_task(write_task(files=files))
+    assert (task.instruction, task.network) == ("Do it.\n# canary\n", False)
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("[environment]\ncpus = 'many'", "environment.cpus"),
+        ("[environment]\nmemory_mb = -1", "environment.memory_mb"),
+        ("[environment]\nmemory_mb = true", "environment.memory_mb"),
+        ("[environment]\nmemory = 2048", "environment.memory: expected a size with its unit"),
+        ("[environment]\nmemory = '1G'\nmemory_mb = 5", "disagree"),
+        ("[environment]\nworkdir = 'app'", "environment.workdir"),
+        ("[environment]\ndocker_image = '--help'", "environment.docker_image"),
+        ("[environment]\nnetwork_mode = 'host'", "environment.network_mode"),
+        ("verifier = 3", "verifier"),
+        ("[agent\n", "line 1"),
+        ("a = " + "[" * 5000, "nested|TOML"),
+        ("#" * 2_000_000, "larger than"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_broken_config_names_the_file_and_key(write_task, toml, message):
+    with pytest.raises(TaskError, match=rf"task\.toml.*({message})"):
+        tmax_gym.register_tasks(write_task(toml=toml))
+
+
+@pytest.mark.parametrize(
+    ("toml", "feature"),
+    [
+        ("[[steps]]\nname = 'a'", "multi-step"),
+        ("artifacts = ['/a']", "artifacts"),
+        ("[environment]\ngpus = 1", "GPUs"),
+        ("[environment]\nos = 'Windows'", "Windows"),
+        ("[environment]\nskills_dir = '/s'", "skills"),
+        ("[environment]\nnetwork_mode = 'allowlist'", "allow-lists"),
+        ("[environment]\nhealthcheck = {command = 'true'}", "health checks"),
+        ("[environment]\nmcp_servers = [{name = 'a'}]", "MCP"),
+        ("[verifier]\nnetwork_mode = 'no-network'", "per phase"),
+        ("[verifier]\nenvironment_mode = 'separate'", "separate verifier"),
+        ("[verifier.environment]", "separate verifier"),
+    ],
+)
+def test_an_unsupported_feature_is_refused_by_name(write_task, toml, feature):
+    (env_id,) = tmax_gym.register_tasks(write_task(toml=toml))
+    with pytest.raises(UnsupportedTaskError, match=feature):
+        gym.make(env_id)
+
+
+def test_compose_is_refused_by_name(write_task):
+    with pytest.raises(UnsupportedTaskError, match="Compose"):
+        load_task(write_task(files={"environment/docker-compose.yaml": "services: {}"}))
+
+
+@pytest.mark.parametrize("missing", ["instruction.md", "tests/test.sh", "environment/Dockerfile"])
+def test_a_missing_file_is_named(write_task, missing):
+    with pytest.raises(TaskError, match=missing):
+        load_task(write_task(dockerfile="FROM a", files={missing: None}))
+
+
+def test_broken_and_clashing_tasks_are_left_out_aloud(write_task, tmp_path):
+    write_task("set/a/one")
+    write_task("set/b/one")
+    write_task("set/broken", toml="[agent")
+    write_task("set/my task!")
+    (tmp_path / "set/a/loop").symlink_to(".")
+    with pytest.warns(UserWarning) as warnings:
+        assert tmax_gym.register_tasks(tmp_path / "set") == ["tmax/one", "tmax/my_task_"]
+    first, second = (str(warning.message) for warning in warnings)
+    assert "b/one has the id tmax/one" in first and "broken/task.toml" in second
+    assert tmax_gym.register_tasks(tmp_path / "set/a") == ["tmax/one"]
+    with pytest.raises(TaskError, match="has already"):
+        tmax_gym.register_tasks(tmp_path / "set/b")
+
+
+def test_a_folder_without_tasks_says_what_it_holds(tmp_path):
+    (tmp_path / "data.parquet").touch()
+    with pytest.raises(TaskError, match=r"data\.parquet"):
+        tmax_gym.register_tasks(tmp_path)
+
+
+def test_no_link_brings_a_host_file_into_a_task(write_task, tmp_path):
+    (tmp_path / "secret").write_text("key")
+    folder = write_task(files={"data": "shared"})
+    (folder / "tests/inside").symlink_to("../data")
+    assert read_script_folder(folder / "tests/test.sh")[0].data == b"shared"
+    (folder / "tests/outside").symlink_to(tmp_path / "secret")
+    with pytest.raises(TaskError, match="leaves the task"):
+        read_script_folder(folder / "tests/test.sh")
+    (folder / "instruction.md").unlink()
+    (folder / "instruction.md").symlink_to(tmp_path / "secret")
+    with pytest.raises(TaskError, match="leaves the task"):
+        load_task(folder)
+
+
+def test_signs_of_a_second_user(write_task):
+    assert second_id_sign(load_task(write_task("plain"))) is None
+    task = write_task(
+        dockerfile="FROM a", files={"environment/setup.sh": "useradd -m user || true"}
+    )
+    assert second_id_sign(load_task(task)) == "environment/setup.sh has `useradd`"
