@@ -24,7 +24,7 @@ def test_tests_and_solution_are_absent_before_the_end(start):
         f"""while :; do echo '{{"reward": 1}}' >{REWARD}.json; done &""",
         f"while :; do for p in /proc/*/root; do echo 1 >$p{REWARD}.txt; done; done 2>&- &",
         "while :; do echo 'touch /done' >/tests/helper.sh; done &",
-        f"while :; do rm -rf /logs /tests; mkdir -p /logs/verifier; echo 1 >{REWARD}.txt; done 2>&- &",
+        f"while :; do rm -rf /logs; mkdir -p /logs/verifier; echo 1 >{REWARD}.txt; done 2>&- &",
         f"mkdir {REWARD}.txt; mv /logs /moved; ln -s /tmp /logs",
     ],
 )

@@ -97,6 +97,7 @@ def test_an_interrupted_build_leaves_nothing(start, python, write_task, ending):
     wait_until(lambda: descendants_named("sleep 997", owner.pid), 120)
     family = psutil.Process(owner.pid).children(recursive=True)
     owner.send_signal(ending)
+    owner.wait()
     wait_until(lambda: not running(family), 5)
     start(write_task("next", dockerfile=unique_build("")))
     store = ImageStore().folder

@@ -1,4 +1,8 @@
-from tmax_gym import SUBMIT
+import pytest
+from support import cgroups_of, keeper_folders
+
+from tmax_gym import SUBMIT, SandboxError
+from tmax_gym.sandbox.backends import get_backend
 
 
 def test_info_says_that_memory_ran_out(start):
@@ -9,6 +13,23 @@ def test_info_says_that_memory_ran_out(start):
     _, reward, _, _, info = env.step(f"touch /done; {SUBMIT}")
     assert (reward, info["limit_hit"]) == (1, "memory") and info["peak_ram_mb"] >= 128
     assert bystander.step("echo ok")[0] == "ok\n"
+
+
+def test_a_machine_short_of_memory_is_not_the_agents_fault(start):
+    get_backend().close()
+    env = start(limits={"memory_mb": 2048})
+    (folder,) = keeper_folders()
+    names = ("memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes")
+    files = [top / name for top in cgroups_of(folder) for name in names if (top / name).exists()]
+    if not files:
+        pytest.skip("only a cgroup shows who killed a process")
+    try:
+        for file in files:  # The cgroup above the sandbox's stands in for the machine.
+            file.write_text(str(100 << 20))
+        with pytest.raises(SandboxError, match="machine ran out of memory"):
+            env.step("python3 -c 'x = b\"x\" * (1 << 30)'")
+    finally:
+        get_backend().close()
 
 
 def test_a_shell_that_eats_the_memory_is_replaced(start):
@@ -45,9 +66,10 @@ def test_a_full_disk_ends_the_episode_and_is_graded(start):
 
 def test_the_cpu_limit_holds(start):
     env = start(limits={"cpus": 0.2})
-    enforced = env.reset()[1]["enforced"]["cpus"]
-    spin = "import time\nend = time.time() + 2\nwhile time.time() < end: pass\nprint(time.process_time())"
-    assert float(env.step(f"python3 -c '{spin}'")[0]) < (0.8 if enforced == "kernel" else 9)
+    if env.reset()[1]["enforced"]["cpus"] == "none":
+        pytest.skip("a CPU limit needs a cgroup")
+    percent = env.step("TIMEFORMAT=%P; time timeout 2 sha1sum /dev/zero")[0]
+    assert 0 < float(percent) < 30
 
 
 def test_no_zombie_stays(start):
@@ -64,7 +86,8 @@ def test_nothing_of_an_episode_survives_reset(start):
         f"touch /a /dev/shm/a; x=1; {shared_memory}; python3 -m http.server 8000 &>/dev/null &"
     )
     env.step("until : </dev/tcp/127.0.0.1/8000; do sleep .05; done")
-    look = "ls /a /dev/shm/a 2>&-; echo $x; pgrep -c python3; cat /proc/sysvipc/shm /proc/net/tcp | wc -l"
+    look = "ls /a /dev/shm/a 2>&-; echo $x; pgrep -c python3"
+    look += "; cat /proc/sysvipc/shm /proc/net/tcp | wc -l"
     assert env.step(look)[0].split()[:4] == ["/a", "/dev/shm/a", "1", "1"]
     env.reset()
     assert env.step(look)[0] == "\n0\n2\n"

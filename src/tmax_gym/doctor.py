@@ -141,7 +141,7 @@ def _network(topic: str) -> Finding:
             topic,
             "limited",
             '/dev/net/tun is closed: builds fail, and tasks run only with network="none"',
-            "As root: modprobe tun; chmod 666 /dev/net/tun (for a container: --device /dev/net/tun)",
+            "As root: modprobe tun; chmod 666 /dev/net/tun (Docker: --device /dev/net/tun)",
         )
     with TerminalEnv(STARTER_TASKS / "hello-world", network="public") as env:
         env.reset()

@@ -32,7 +32,7 @@ def build(source: Source, as_json: Json = False) -> None:
     results: list[dict[str, str | None]] = []
 
     def note(task_id: str, key: str | None, error: TmaxGymError | None = None) -> None:
-        results.append({"task_id": task_id, "key": key, "error": error and str(error)})
+        results.append({"task_id": task_id, "key": key, "error": str(error) if error else None})
         if not as_json:
             say(f"FAILED {task_id}: {error}" if error else f"ok     {task_id}  {key}")
 

@@ -53,4 +53,8 @@ class Standby:
 
 
 def _discard(future: Future[Shell]) -> None:
-    future.add_done_callback(lambda done: done.exception() or done.result().sandbox.close())
+    def close(done: Future[Shell]) -> None:
+        if not done.exception():
+            done.result().sandbox.close()
+
+    future.add_done_callback(close)

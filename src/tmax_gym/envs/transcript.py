@@ -39,5 +39,5 @@ def describe_step(step: Step) -> str:
         info["limit_hit"] and f"limit hit: {info['limit_hit']}",
         step.terminated and f"{info['outcome']}, reward {step.reward:g}",
     ]
-    note = "; ".join(filter(None, notes))
+    note = "; ".join(note for note in notes if note)
     return "\n".join(filter(None, (step.output.removesuffix("\n"), note and f"[{note}]")))

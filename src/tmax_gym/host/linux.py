@@ -4,7 +4,10 @@ import ctypes
 import os
 import signal
 import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 CLONE_FS = 0x200
 CLONE_NEWNS = 0x20000
@@ -25,6 +28,7 @@ MS_SLAVE = 0x80000
 _OPEN_TREE, _MOVE_MOUNT, _PIDFD_OPEN, _OPENAT2 = 428, 429, 434, 437
 _AT_FDCWD = -100
 
+_T = TypeVar("_T")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -42,6 +46,12 @@ def _syscall(what: str, *args: int | bytes) -> int:
 
 def unshare(flags: int) -> None:
     _checked(_libc.unshare(flags), "unshare")
+
+
+def in_passing_thread(function: Callable[[], _T]) -> _T:
+    """For a move into a namespace, which an ordinary user's thread cannot take back."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
 
 
 def join_namespace(pid: int, kind: str) -> None:

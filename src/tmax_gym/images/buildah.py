@@ -83,6 +83,10 @@ class Buildah:
     def tag(self, name: str, tag: str) -> None:
         self._run("tag", name, tag)
 
+    def save(self, tag: str, archive: Path) -> None:
+        """Write the image as a file that `docker load` reads."""
+        self._run("push", *self._registry_options(), tag, f"docker-archive:{archive}:{tag}")
+
     def untag(self, tags: Sequence[str]) -> None:
         """An image goes with its last tag, and so do the cached steps that only it used."""
         for tag in tags:
@@ -105,7 +109,7 @@ class Buildah:
         return details["OCIv1"]["config"], folders, size
 
     def _sweep(self) -> None:
-        """Remove what killed builds left. Their containers look like live ones, so wait for calm."""
+        """Remove what killed builds left. Their containers look live, so only when none runs."""
         for folder in leases.abandoned(self.workspace.parent):
             _remove(folder)
         with suppress(BlockingIOError), leases.locked(self.store, fcntl.LOCK_EX | fcntl.LOCK_NB):

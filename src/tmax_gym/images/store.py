@@ -23,7 +23,7 @@ from tmax_gym.tasks.model import STARTER_IMAGE, ImageRecipe
 
 _MACHINE_FAULTS = re.compile(
     r"no space left|disk quota|pinging container registry|dial tcp|too ?many ?requests"
-    r"|unexpected EOF|HTTP status: 5\d\d|temporary failure (in name resolution|resolving)"
+    r"|unexpected EOF|status ?(code)?: (429|5\d\d)|temporary failure (in name resolution|resolving)"
     r"|error running container|pasta failed",
     re.IGNORECASE,
 )

@@ -210,7 +210,8 @@ def wiping_a_sandbox_spares_the_image(bench: Bench) -> None:
 def privileges_are_at_most_dockers(bench: Bench) -> None:
     probe = """import ctypes, socket
 libc = ctypes.CDLL(None)
-print(libc.unshare(0x10000000), libc.mount(b"x", b"/tmp", b"tmpfs", 0, None), libc.syscall(425, 1, 0))
+io_uring = libc.syscall(425, 1, ctypes.create_string_buffer(120))
+print(libc.unshare(0x10000000), libc.mount(b"x", b"/tmp", b"tmpfs", 0, None), io_uring)
 try: socket.socket(socket.AF_VSOCK)
 except OSError: print("no vsock")"""
     sandbox = bench.start()

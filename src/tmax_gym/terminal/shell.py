@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import pexpect
 from pexpect.fdpexpect import fdspawn
@@ -57,7 +58,8 @@ class Shell:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
-        self._terminal = fdspawn(sandbox.terminal, maxread=_READ_BYTES, use_poll=True)
+        # Any: pexpect's type stubs say that it reads str, but with no encoding it reads bytes.
+        self._terminal: Any = fdspawn(sandbox.terminal, maxread=_READ_BYTES, use_poll=True)
         self._terminal.delaybeforesend = self._terminal.delayafterread = None
         self._splitter = Splitter()
         self._unread: deque[bytes | Report] = deque()
@@ -107,7 +109,7 @@ class Shell:
         )
 
     def _catch_up(self, sink: Callable[[bytes], None]) -> None:
-        """Take in what background jobs printed since the last step. One may have killed the shell."""
+        """Take in what background jobs have printed meanwhile. One may have killed the shell."""
         for _ in range(32):
             if self._await({"exit"}, 0, sink):
                 self._restart()

@@ -136,7 +136,7 @@ class CgroupLimiter:
         for folder in self._distinct:
             _remove(folder)
 
-    def started(self, main: int) -> None:
+    def started(self, root: int) -> None:
         pass
 
     def activity(self, roots: Sequence[int]) -> object:
@@ -149,12 +149,22 @@ class CgroupLimiter:
         events = self._table("memory.events" if self._unified else "memory.oom_control")
         return Reading(
             ram_bytes=int(memory[b"anon" if self._unified else b"rss"]) + int(memory[b"shmem"]),
-            memory_kills=int(events[b"oom_kill"]),
+            memory_kills=(kills := int(events[b"oom_kill"])),
+            starved=kills > 0 and not self._reached_memory_limit(events),
             refused_forks=int(self._table("pids.events")[b"max"]),
         )
 
     def allow_processes(self, count: int) -> None:
         self._write("pids.max", min(count, 2**22))
+
+    def _reached_memory_limit(self, events: dict[bytes, bytes]) -> bool:
+        if self._unified:
+            return int(events[b"oom"]) > 0
+        highest, limit = (
+            int(self._path(f"memory.{name}_in_bytes").read_bytes())
+            for name in ("max_usage", "limit")
+        )
+        return highest >= 0.9 * limit
 
     def _path(self, name: str) -> Path:
         return self._folders[name.partition(".")[0]] / name

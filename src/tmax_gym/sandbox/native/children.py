@@ -58,7 +58,7 @@ class Children:
         ]
         since = time.monotonic()
         pid = os.posix_spawnp(
-            argv[0], list(argv), {}, file_actions=actions, setsigdef=_RESET_SIGNALS, setsigmask=()
+            argv[0], tuple(argv), {}, file_actions=actions, setsigdef=_RESET_SIGNALS, setsigmask=()
         )
         self._spawned.set()
         return self.adopt(pid, since)

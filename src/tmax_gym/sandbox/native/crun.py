@@ -27,7 +27,7 @@ class CrunError(OSError):
 
 class Crun:
     def __init__(self, tools: Tools, in_memory: Path, children: Children) -> None:
-        self.in_memory = in_memory
+        self._in_memory = in_memory
         self._program, self._children = tools.crun, children
         self._seccomp = seccomp_settings(tools.seccomp_profile)
         self._numbers = itertools.count()
@@ -60,13 +60,13 @@ class Crun:
         console: socket.socket | None,
     ) -> Child:
         name = str(next(self._numbers))
-        bundle, state = self.in_memory / f"bundle-{name}", self.in_memory / "state"
+        bundle, state = self._in_memory / f"bundle-{name}", self._in_memory / "state"
         bundle.mkdir()
         try:
             os.chdir(bundle)  # A socket's path must be short.
             config["linux"]["seccomp"] = self._seccomp
             Path("config.json").write_text(json.dumps(config, ensure_ascii=False), "utf-8")
-            command = [self._program, f"--root={state}", "--cgroup-manager=disabled"]
+            command = [str(self._program), f"--root={state}", "--cgroup-manager=disabled"]
             command += ["--log=log", "--log-format=json"]
             command += ["run", "--detach", "--no-new-keyring", "--pid-file=pid"]
             if console:
@@ -74,7 +74,15 @@ class Crun:
                 console.listen()
                 command.append("--console-socket=console")
             if join_files:
-                command = ["/bin/sh", "-c", _JOIN_THEN_RUN, "sh", *join_files, "--", *command]
+                command = [
+                    "/bin/sh",
+                    "-c",
+                    _JOIN_THEN_RUN,
+                    "sh",
+                    *map(str, join_files),
+                    "--",
+                    *command,
+                ]
             since = time.monotonic()
             crun = self._children.spawn([*command, name], descriptors)
             if (code := crun.wait(_START_SECONDS)) != 0:

@@ -6,20 +6,12 @@ import resource
 import signal
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 
 from tmax_gym.errors import SandboxError, TmaxGymError
-from tmax_gym.host import leases, linux
-from tmax_gym.sandbox.native import cgroups
 from tmax_gym.sandbox.native.channel import Channel, receive_descriptor
-from tmax_gym.sandbox.native.children import Children
-from tmax_gym.sandbox.native.container import Container, Site
-from tmax_gym.sandbox.native.crun import Crun
-from tmax_gym.sandbox.native.settings import Settings
-
-_CGROUP_NOTE = "cgroups.json"
+from tmax_gym.sandbox.native.container import Container
+from tmax_gym.sandbox.native.site import Site, open_site
 
 
 def main(control_descriptor: str) -> None:
@@ -30,7 +22,7 @@ def main(control_descriptor: str) -> None:
     os.umask(0o022)
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
-    with _site(pickle.loads(control.recv(65536))) as site:
+    with open_site(pickle.loads(control.recv(65536))) as site:
         serving: dict[Channel, threading.Thread] = {}
         with suppress(EOFError):
             while True:
@@ -43,36 +35,6 @@ def main(control_descriptor: str) -> None:
             channel.hang_up()
         for thread in remaining.values():
             thread.join()
-
-
-@contextmanager
-def _site(settings: Settings) -> Iterator[Site]:
-    children = Children()
-    with leases.lease(settings.sandboxes) as folder:
-        sweep = threading.Thread(target=_sweep, args=(settings.sandboxes, children), daemon=True)
-        sweep.start()
-        in_memory = folder / "ram"
-        try:
-            in_memory.mkdir()
-            linux.mount("tmpfs", in_memory, "tmpfs", options="mode=700")
-            parent = cgroups.create_parent(f"tmax-gym-{folder.name}", folder / _CGROUP_NOTE)
-            crun = Crun(settings.tools, in_memory, children)
-            yield Site(settings, folder, parent, children, crun)
-        finally:
-            with suppress(OSError):
-                linux.unmount(in_memory)
-            _remove(folder, children)
-            sweep.join()
-
-
-def _sweep(sandboxes: Path, children: Children) -> None:
-    for folder in leases.abandoned(sandboxes):
-        _remove(folder, children)
-
-
-def _remove(folder: Path, children: Children) -> None:
-    if cgroups.remove_noted(folder / _CGROUP_NOTE):  # Else keep the note for the next sweep.
-        children.remove_tree(folder)
 
 
 def _serve(site: Site, channel: Channel, serving: dict[Channel, threading.Thread]) -> None:

@@ -1,5 +1,6 @@
 """Limits on memory, processes and CPU: the interface, and the way without cgroups."""
 
+import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Protocol
 
 import psutil
 
+from tmax_gym.host.ids import available_ids
 from tmax_gym.sandbox.native import processes
 from tmax_gym.sandbox.protocol import Enforcement, LimitName
 from tmax_gym.tasks.model import Limits
@@ -23,6 +25,8 @@ class Reading:
     ram_bytes: int
     memory_kills: int
     refused_forks: int
+    starved: bool = False  # A process was killed for memory, though the sandbox's limit had room.
+    ended_main: bool = False  # Enforcing a limit took the main process's life.
 
 
 class Limiter(Protocol):
@@ -39,7 +43,7 @@ class Limiter(Protocol):
     def views(self) -> Mapping[str, Path]:
         """Folders to show in the sandbox, read-only, where programs look for their limits."""
 
-    def started(self, main: int) -> None: ...
+    def started(self, root: int) -> None: ...
 
     def activity(self, roots: Sequence[int]) -> object:
         """A cheap value that changes whenever the sandbox has run."""
@@ -64,17 +68,27 @@ class SampledLimiter:
         self._memory = limits.memory_mb << 20
         self._processes = limits.processes
         self._peak = self._memory_kills = self._refused_forks = 0
+        self._ended_main = False
+        self._is_root = available_ids().mode == "root"
+        with suppress(OSError):  # Root's only guard against a fork bomb is to get ahead of it.
+            os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+            os.setpriority(os.PRIO_PROCESS, 0, -20)
 
-    def started(self, main: int) -> None:
+    def started(self, root: int) -> None:
         # Not through crun: it sets rlimits before it makes the user namespace, and the kernel
         # would then count all sandboxes against this one's limit. Root is exempt from it.
-        for pids in (lambda: [main], lambda: processes.family([main])):
-            for pid in pids():
-                with suppress(OSError, ValueError):
-                    resource.prlimit(pid, resource.RLIMIT_NPROC, (self._processes,) * 2)
+        def limit(pid: int) -> None:
+            with suppress(OSError, ValueError):
+                resource.prlimit(pid, resource.RLIMIT_NPROC, (self._processes, self._processes))
+
+        limit(root)  # First, so that a child is either listed next or inherits it.
+        for pid in processes.family([root]):
+            limit(pid)
 
     def activity(self, roots: Sequence[int]) -> object:
         seen = []
+        if self._stop_fork_bomb(roots):
+            return object()
         for pid in processes.family(roots):
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
@@ -83,6 +97,7 @@ class SampledLimiter:
 
     def read(self, roots: Sequence[int]) -> Reading:
         sizes, threads = {}, 0
+        roots = () if self._stop_fork_bomb(roots) else roots
         for pid in processes.family(roots):
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
@@ -102,7 +117,15 @@ class SampledLimiter:
                 self._memory_kills += 1
                 largest = max(sizes, key=lambda process: sizes[process])
                 processes.send([largest.pid], signal.SIGKILL)
-        return Reading(self._peak, self._memory_kills, self._refused_forks)
+        return Reading(self._peak, self._memory_kills, self._refused_forks, False, self._ended_main)
 
     def allow_processes(self, count: int) -> None:
         self._processes = count
+
+    def _stop_fork_bomb(self, roots: Sequence[int]) -> bool:
+        """Without an rlimit, no hunt keeps up with one. PID 1's death stops all forks at once."""
+        if self._is_root and roots and processes.count(roots[0]) >= self._processes:
+            processes.send(roots[:1], signal.SIGKILL)
+            self._refused_forks += not self._ended_main
+            self._ended_main = True
+        return self._ended_main

@@ -32,8 +32,8 @@ class Meter:
         self._disk_is_stale, self._disk_cost = True, 0.002
         self._disk_read_at = time.monotonic()
         self.due = self._disk_read_at + _BUSY_SECONDS
-        self.last_memory_kill = -float("inf")
-        self.host_disk_filled = False
+        self._last_memory_kill = -float("inf")
+        self.fault = ""  # Why the machine has spoilt this sandbox, if it has.
 
     def tick(self, roots: Sequence[int]) -> None:
         """Call at `due`."""
@@ -56,11 +56,18 @@ class Meter:
         }
         return Usage(round(self._peak_ram / _MB, 1), round(self._peak_disk / _MB, 1), hits)
 
+    def explains_kill(self, when: float) -> bool:
+        """Whether a limit may be what sent SIGKILL to the main process at that time."""
+        self._read_memory([])
+        return self._reading.ended_main or self._last_memory_kill > when - 2
+
     def _read_memory(self, roots: Sequence[int]) -> None:
         before, self._reading = self._reading, self._limiter.read(roots)
         self._peak_ram = max(self._peak_ram, self._reading.ram_bytes)
-        if self._reading.memory_kills > before.memory_kills:
-            self.last_memory_kill = time.monotonic()
+        if self._reading.starved:
+            self.fault = "the machine ran out of memory, and killed a process of the sandbox"
+        elif self._reading.memory_kills > before.memory_kills:
+            self._last_memory_kill = time.monotonic()
             self._peak_ram = max(self._peak_ram, self._limits.memory_mb * _MB)
 
     def _read_disk(self, roots: Sequence[int], unless_within: float) -> None:
@@ -77,7 +84,7 @@ class Meter:
             self._disk_ceiling = used + _GRADING_ROOM
             processes.kill_all(lambda: processes.family(roots)[1:])
         elif not self._disk_kills and shutil.disk_usage(self._folder).free < _NEARLY_FULL:
-            self.host_disk_filled = True
+            self.fault = f"the disk that holds the sandboxes is full ({self._folder})"
         self._disk_is_stale, self._disk_read_at = False, time.monotonic()
         self._disk_cost = self._disk_read_at - started
 

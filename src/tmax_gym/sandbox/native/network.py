@@ -17,8 +17,9 @@ from pathlib import Path
 from tmax_gym.errors import SandboxError
 from tmax_gym.host import linux
 from tmax_gym.sandbox.native import firewall
-from tmax_gym.sandbox.native.children import Child, Children
+from tmax_gym.sandbox.native.children import Child
 from tmax_gym.sandbox.native.netlink import Netlink
+from tmax_gym.sandbox.native.site import Site
 
 NAME_SERVER = IPv4Address("169.254.1.1")
 _GATEWAY, _ADDRESS = IPv4Address("169.254.1.2"), IPv4Address("10.0.2.100")
@@ -26,7 +27,7 @@ _DEVICE, _MTU = "eth0", 65520
 _TUN_SET_DEVICE, _TUN_ATTACH_FILTER, _TAP_WITHOUT_HEADER = 0x400454CA, 0x401054D5, 0x1002
 
 
-def create_tap(main: int, allowed_networks: Sequence[str]) -> int:
+def _create_tap(main: int, allowed_networks: Sequence[str]) -> int:
     """Give the process's network namespace its device. The calling thread stays in there."""
     allowed = [IPv4Network(network) for network in allowed_networks]
     closed = firewall.closed_networks()
@@ -56,8 +57,9 @@ def create_tap(main: int, allowed_networks: Sequence[str]) -> int:
 
 
 class Network:
-    def __init__(self, tap: int, main: int, program: Path, children: Children) -> None:
-        self._tap, self._main, self._program, self._children = tap, main, program, children
+    def __init__(self, site: Site, main: int, allowed_networks: Sequence[str]) -> None:
+        self._site, self._main = site, main
+        self._tap = linux.in_passing_thread(lambda: _create_tap(main, allowed_networks))
         self._pasta: Child | None = None
         self._errors = -1
 
@@ -66,10 +68,11 @@ class Network:
         """Call `connect` when this descriptor is readable."""
         return None if self._errors >= 0 else self._tap
 
-    def connect(self, folder: Path) -> None:
-        with tempfile.TemporaryFile(dir=folder) as errors:
+    def connect(self) -> None:
+        with tempfile.TemporaryFile(dir=self._site.in_memory) as errors:
             self._errors = os.dup(errors.fileno())
-        command = [self._program, "--foreground", "--quiet", "--fd=3", "--runas=0", "--ipv4-only"]
+        command = [str(self._site.settings.tools.pasta), "--foreground", "--quiet", "--fd=3"]
+        command += ["--runas=0", "--ipv4-only"]
         command += ["--netns=/proc/self/fd/0", "--no-netns-quit", f"--mtu={_MTU}"]
         command += [f"--address={_ADDRESS}", f"--gateway={_GATEWAY}", "--netmask=32"]
         command += [f"--dns-forward={NAME_SERVER}", "--no-dhcp"]
@@ -78,7 +81,7 @@ class Network:
         # Started by root, pasta drops the right to open the namespace by its path.
         with suppress(FileNotFoundError), Path(f"/proc/{self._main}/ns/net").open("rb") as inside:
             descriptors = {0: inside.fileno(), 2: self._errors, 3: self._tap}
-            self._pasta = self._children.spawn(command, descriptors)
+            self._pasta = self._site.children.spawn(command, descriptors)
 
     def check(self) -> None:
         if self._errors >= 0 and (self._pasta is None or self._pasta.ended.is_set()):

@@ -83,18 +83,17 @@ def main_config(process: Config, root: Path, views: Mapping[str, Path], rootless
     # A mount point cannot be removed or renamed, which would detach the verifier's mounts on it.
     mounts += [_bind(place, root / place[1:]) for place in PINNED_FOLDERS]
     kinds = ["pid", "network", "ipc", "uts", "mount", "cgroup", *["user"] * rootless]
-    linux = {
+    linux: Config = {
         "namespaces": [{"type": kind} for kind in kinds],
         "maskedPaths": _MASKED,
         "readonlyPaths": _READ_ONLY,
         "sysctl": {
             "net.ipv4.ip_unprivileged_port_start": "0",
             "net.ipv4.ping_group_range": "0 0",
-            "net.ipv6.conf.default.disable_ipv6": "1",
         },
     }
-    if not Path("/proc/sys/net/ipv6").exists():
-        del linux["sysctl"]["net.ipv6.conf.default.disable_ipv6"]
+    if Path("/proc/sys/net/ipv6").exists():  # For eth0 only: loopback keeps its ::1.
+        linux["sysctl"]["net.ipv6.conf.default.disable_ipv6"] = "1"
     if rootless:
         # The same ids in a namespace of its own, because the kernel counts processes, inotify
         # watches and the like per user namespace.

@@ -17,6 +17,14 @@ def family(roots: Iterable[int]) -> list[int]:
     return found
 
 
+def count(main: int) -> int:
+    """How many processes share a pid namespace with `main`, however fast they come and go."""
+    try:
+        return sum(map(str.isdigit, os.listdir(f"/proc/{main}/root/proc")))  # noqa: PTH208
+    except OSError:
+        return 0
+
+
 def mount_namespace(pid: int) -> int | None:
     """None once the process has begun to exit."""
     try:

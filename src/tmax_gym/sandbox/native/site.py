@@ -1,0 +1,58 @@
+"""What the sandboxes of one keeper share, and the sweep for what dead keepers left."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tmax_gym.host import leases, linux
+from tmax_gym.host.ids import available_ids
+from tmax_gym.sandbox.native import cgroups
+from tmax_gym.sandbox.native.children import Children
+from tmax_gym.sandbox.native.crun import Crun
+from tmax_gym.sandbox.native.settings import Settings
+
+_CGROUP_NOTE = "cgroups.json"
+
+
+@dataclass(frozen=True)
+class Site:
+    settings: Settings
+    folder: Path
+    in_memory: Path  # For small files that need no disk.
+    cgroup: cgroups.Parent | None
+    children: Children
+    crun: Crun
+    rootless: bool
+
+
+@contextmanager
+def open_site(settings: Settings) -> Iterator[Site]:
+    children = Children()
+    with leases.lease(settings.sandboxes) as folder:
+        sweep = threading.Thread(target=_sweep, args=(settings.sandboxes, children), daemon=True)
+        sweep.start()
+        in_memory = folder / "ram"
+        try:
+            in_memory.mkdir()
+            linux.mount("tmpfs", in_memory, "tmpfs", options="mode=700")
+            cgroup = cgroups.create_parent(f"tmax-gym-{folder.name}", folder / _CGROUP_NOTE)
+            crun = Crun(settings.tools, in_memory, children)
+            rootless = available_ids().mode != "root"
+            yield Site(settings, folder, in_memory, cgroup, children, crun, rootless)
+        finally:
+            with suppress(OSError):
+                linux.unmount(in_memory)
+            _remove(folder, children)
+            sweep.join()
+
+
+def _sweep(sandboxes: Path, children: Children) -> None:
+    for folder in leases.abandoned(sandboxes):
+        _remove(folder, children)
+
+
+def _remove(folder: Path, children: Children) -> None:
+    if cgroups.remove_noted(folder / _CGROUP_NOTE):  # Else keep the note for the next sweep.
+        children.remove_tree(folder)
