@@ -20,7 +20,7 @@ from tmax_gym.images.buildah import Buildah
 from tmax_gym.images.store import ImageStore
 from tmax_gym.sandbox.backends import get_backend
 
-EPISODES, STEPS = 100, 200
+EPISODES, STEPS = 200, 200
 COMMANDS = {
     "step: echo hi": "echo hi",
     "step: ls /usr": "ls /usr",

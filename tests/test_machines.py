@@ -87,11 +87,11 @@ def test_a_home_that_cannot_hold_an_overlay(home, tmp_path):
 
 def test_a_full_scratch_disk_is_not_the_agents_fault(tmp_path):
     script = """import gymnasium, tmax_gym
-env = gymnasium.make("tmax/hello-world")
+env = gymnasium.make("tmax/hello-world", limits={"disk_mb": 9000})
 env.reset()
-try: env.step("head -c 1000M /dev/zero >/big"); env.step(tmax_gym.SUBMIT)
+try: env.step("head -c 2G /dev/zero >/big"); env.step(tmax_gym.SUBMIT)
 except tmax_gym.SandboxError as error: print(error)"""
-    small_disk = f"truncate -s 1G {tmp_path}/disk; mkfs.ext4 -q {tmp_path}/disk"
+    small_disk = f"truncate -s 2G {tmp_path}/disk; mkfs.ext4 -q {tmp_path}/disk"
     small_disk += f"; mount -o loop {tmp_path}/disk /mnt"
     shown = run(*with_mounts(small_disk), sys.executable, "-c", script, TMAX_GYM_SCRATCH="/mnt")
     (tmp_path / "disk").unlink()

@@ -2,44 +2,54 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.terminal.shell import Shell
 
+_MOST_AHEAD = 4
+
 
 class Standby:
+    """One sandbox ahead. More while resets outrun the starts, much of which is waiting."""
+
     def __init__(self, start: Callable[[], Shell]) -> None:
         self._start = start
-        self._next: Future[Shell] | None = None
+        self._coming: deque[Future[Shell]] = deque()
         self._pid = os.getpid()
 
     def take(self) -> Shell:
-        ready = self._next if self._pid == os.getpid() else None  # Threads do not survive a fork.
-        self._pid, self._next = os.getpid(), None
-        if ready:
-            self._next = self._start_in_background()
-            try:
-                shell = ready.result()
-                if shell.is_connected():
-                    return shell
-                shell.sandbox.close()
-            except SandboxError:
-                pass  # No episode ran there. Whatever went wrong, it may be over by now.
-            except BaseException:
-                _discard(ready)
-                raise
-        shell = self._start()
-        self._next = self._next or self._start_in_background()
+        if self._pid != os.getpid():  # Threads do not survive a fork.
+            self._pid, self._coming = os.getpid(), deque()
+        shell = self._take_prepared() or self._start()
+        if not self._coming:
+            self._prepare()
         return shell
 
     def close(self) -> None:
-        if self._next:
-            _discard(self._next)
-            self._next = None
+        while self._coming:
+            self._coming.pop().add_done_callback(_close)
 
-    def _start_in_background(self) -> Future[Shell]:
+    def _take_prepared(self) -> Shell | None:
+        if not self._coming:
+            return None
+        if not self._coming[-1].done():
+            self._prepare()
+        if not self._coming[0].done() and len(self._coming) <= _MOST_AHEAD:
+            self._prepare()
+        try:
+            shell = self._coming[0].result()
+        except SandboxError:
+            shell = None  # No episode ran there. Whatever went wrong, it may be over by now.
+        self._coming.popleft()
+        if shell and not shell.is_connected():
+            shell.sandbox.close()
+            return None
+        return shell
+
+    def _prepare(self) -> None:
         future: Future[Shell] = Future()
 
         def work(start: Callable[[], Shell]) -> None:
@@ -48,13 +58,10 @@ class Standby:
             except Exception as error:
                 future.set_exception(error)
 
+        self._coming.append(future)
         threading.Thread(target=work, args=(self._start,), daemon=True).start()
-        return future
 
 
-def _discard(future: Future[Shell]) -> None:
-    def close(done: Future[Shell]) -> None:
-        if not done.exception():
-            done.result().sandbox.close()
-
-    future.add_done_callback(close)
+def _close(future: Future[Shell]) -> None:
+    if not future.exception():
+        future.result().sandbox.close()

@@ -36,7 +36,6 @@ from tmax_gym.tasks.files import File
 from tmax_gym.tasks.model import Task
 from tmax_gym.tasks.users import is_root, second_id_sign
 
-_EXIT_WAIT_SECONDS = 30
 
 
 class NativeBackend:
@@ -133,8 +132,7 @@ class _Keeper:
     def stop(self) -> None:
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_WAIT_SECONDS)
+        self._process.wait()
 
     def __del__(self) -> None:
         self._control.close()

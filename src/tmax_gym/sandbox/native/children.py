@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _REMEMBER_SECONDS = 60
+_GATHER_SECONDS = 0.03
 _RESET_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -43,6 +44,7 @@ class Children:
         self._watched: dict[int, Child] = {}
         # A process can end before anyone knows its pid: (when, exit code) by pid, oldest first.
         self._unclaimed: OrderedDict[int, tuple[float, int]] = OrderedDict()
+        self._doomed: list[Path] = []
         self._spawned = threading.Event()
         threading.Thread(target=self._reap, daemon=True).start()
 
@@ -83,9 +85,20 @@ class Children:
         child.wait()
         return output
 
-    def remove_tree(self, folder: Path) -> None:
+    def remove_soon(self, folder: Path) -> None:
+        """Returns once this or another thread is on it. Folders that come together share one rm."""
+        with self._lock:
+            self._doomed.append(folder)
+            first = len(self._doomed) == 1
+        if first:
+            time.sleep(_GATHER_SECONDS)
+            with self._lock:
+                folders, self._doomed = self._doomed, []
+            self.remove(*folders)
+
+    def remove(self, *folders: Path) -> None:
         # Unlike shutil, rm takes any depth that an agent can make, and leaves Python free.
-        self.spawn(["rm", "-rf", "--", folder]).wait()
+        self.spawn(["rm", "-rf", "--", *folders]).wait()
 
     def _reap(self) -> None:
         while True:

@@ -109,8 +109,8 @@ class Container:
 
     def _mount(self, spec: SandboxSpec) -> None:
         records = self._site.settings.records
+        self._cleanup.callback(self._site.children.remove_soon, self._folder)
         layers = self._cleanup.enter_context(records.use(spec.image.key)).layers
-        self._cleanup.callback(self._site.children.remove_tree, self._folder)
         files = {
             "/etc/hostname": f"{rootfs.HOSTNAME}\n",
             "/etc/hosts": f"127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{rootfs.HOSTNAME}\n",

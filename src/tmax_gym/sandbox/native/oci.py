@@ -1,5 +1,6 @@
 """The OCI configs of a sandbox's main process, and of a process that joins it."""
 
+import os
 import resource
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,7 @@ _MASKED = [
     *("/proc/timer_stats", "/sys/devices/virtual/powercap", "/sys/firmware"),
     *map(str, Path("/sys/devices/system/cpu").glob("cpu*/thermal_throttle")),
 ]
+_MASKED = [path for path in _MASKED if os.path.lexists(path)]  # crun is slow to find that out.
 _READ_ONLY = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _INERT = ["nosuid", "noexec", "nodev"]

@@ -55,4 +55,4 @@ def _sweep(sandboxes: Path, children: Children) -> None:
 
 def _remove(folder: Path, children: Children) -> None:
     if cgroups.remove_noted(folder / _CGROUP_NOTE):  # Else keep the note for the next sweep.
-        children.remove_tree(folder)
+        children.remove(folder)
