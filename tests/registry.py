@@ -4,19 +4,18 @@ import hashlib
 import io
 import json
 import platform
-import re
-import subprocess
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support import bash_libraries
 
 OCI = "application/vnd.oci.image"
 
 
 def _layer():
-    libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True))
     with tarfile.open(fileobj=(data := io.BytesIO()), mode="w", dereference=True) as tar:
-        for path in ("/bin/bash", *libraries):
+        for path in ("/bin/bash", *bash_libraries()):
             tar.add(path)
     return data.getvalue()
 

@@ -1,6 +1,8 @@
 """Looks at sandboxes from the outside."""
 
 import os
+import re
+import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +10,10 @@ from pathlib import Path
 import psutil
 
 from tmax_gym.host import paths
+
+
+def bash_libraries():
+    return re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True))
 
 
 def wait_until(condition, seconds=30):

@@ -111,6 +111,11 @@ def test_a_missing_file_is_named(write_task, missing):
         load_task(write_task(dockerfile="FROM a", files={missing: None}))
 
 
+def test_an_empty_instruction_is_an_error(write_task):
+    with pytest.raises(TaskError, match=r"instruction\.md is empty"):
+        load_task(write_task(files={"instruction.md": "<!-- canary -->\n \n"}))
+
+
 def test_broken_and_clashing_tasks_are_left_out_aloud(write_task, tmp_path):
     write_task("set/a/one")
     write_task("set/b/one")

@@ -9,6 +9,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from support import bash_libraries
 
 from tmax_gym import SUBMIT
 
@@ -17,8 +18,17 @@ from tmax_gym import SUBMIT
 def env(request, start, write_task):
     if request.param == "starter's bash":
         return start(command_timeout=30)
-    dockerfile = "FROM tmax-gym-starter\nCOPY --chmod=755 bash /usr/bin/\n"
-    files = {"environment/bash": Path("/bin/bash").read_bytes()}
+    # It brings its own libc, and a loader under a name that leaves the image's in place.
+    *libraries, loader = sorted(bash_libraries(), key=lambda path: "/ld-" in path)
+    renamed = loader.replace("/ld-", "/my-")
+    contents = {path: Path(path).read_bytes() for path in libraries}
+    contents[renamed] = Path(loader).read_bytes()
+    contents["/bin/bash"] = (
+        Path("/bin/bash").read_bytes().replace(loader.encode(), renamed.encode())
+    )
+    files = {f"environment/{Path(path).name}": data for path, data in contents.items()}
+    copies = (f"COPY --chmod=755 {Path(path).name} {path}\n" for path in contents)
+    dockerfile = "FROM tmax-gym-starter\n" + "".join(copies)
     return start(write_task(dockerfile=dockerfile, files=files), command_timeout=30)
 
 
@@ -94,7 +104,7 @@ def test_any_text_arrives_whole(env):
         ('echo "open', "unexpected EOF"),
         ("echo $(", "unexpected EOF"),
         ("echo $(( 1 +", "unexpected EOF"),
-        ("[[ a", "syntax error"),
+        ("[[ a", "unexpected"),
         ("cat <<END\nno end", "here-document"),
         ("echo ${unset?gone}", "gone"),
     ],

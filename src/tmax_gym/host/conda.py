@@ -10,6 +10,9 @@ from tmax_gym.errors import SandboxError
 from tmax_gym.host import linux, paths
 from tmax_gym.host.launcher import python_command
 
+# The last that conda-forge offers for every x86-64 processor. Later ones need newer instructions.
+GLIBC = "2.28"
+
 
 def install(specs: Sequence[str], folder: Path, run_from: str | None = None) -> None:
     """Install `specs` and their dependencies. `run_from` is where `folder` will be seen later."""
@@ -30,12 +33,18 @@ def main(channel: str, cache: str, folder: str, run_from: str, *specs: str) -> N
 
     import rattler
 
+    # Stated, not detected: a home is shared by a cluster's machines, and an image has its own libc.
+    def system(name: str, version: str = "0") -> rattler.GenericVirtualPackage:
+        return rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
+        )
+
     async def solve_and_install() -> None:
         records = await rattler.solve(
             [channel],
             specs,
             gateway=rattler.Gateway(cache_dir=Path(cache, "index")),
-            virtual_packages=rattler.VirtualPackage.detect(),
+            virtual_packages=[system("__glibc", GLIBC), system("__linux", "5"), system("__unix")],
         )
         await rattler.install(
             records,

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from tmax_gym.host import conda
 
-VERSION = 1  # Part of the image's key: raise it with every change to what this file makes.
-
 _PACKAGES = (
     "bash=5.2",
     "coreutils=9",
@@ -24,7 +22,7 @@ _PACKAGES = (
     "sed=4",
     "tar=1",
 )
-_LIBC = {"x86_64": "sysroot_linux-64=2.39", "aarch64": "sysroot_linux-aarch64=2.39"}
+_LIBC = {"x86_64": "sysroot_linux-64", "aarch64": "sysroot_linux-aarch64"}
 
 _UNWANTED = (
     "*-conda*-linux-gnu",
@@ -39,7 +37,6 @@ _UNWANTED = (
     "lib/**/*.a",
     "lib/**/__pycache__",
     "lib/perl5",
-    "lib/libicu*",
     "lib/python3.*/idlelib",
     "lib/python3.*/test",
     "bin/perl*",
@@ -62,15 +59,17 @@ FROM scratch
 COPY root/ /
 ENV PATH=/usr/local/bin:/usr/bin:/bin LANG=C.UTF-8
 RUN python3 -m compileall -qq -f -j0 --invalidation-mode checked-hash /usr/lib/python3.12; \\
-    python3 -m pytest --version
+    python3 -c "import ctypes, pytest, sqlite3, ssl"
 """
+# Part of the key of this image, and of those built on it.
+RECIPE = repr((_PACKAGES, conda.GLIBC, _UNWANTED, _FOLDERS, _LINKS, _FILES, _DOCKERFILE))
 
 
 def make_context(context: Path) -> Path:
     """Fill a new folder with a Dockerfile and the files that it copies."""
     root = context / "root"
     usr = root / "usr"
-    conda.install([*_PACKAGES, _LIBC[platform.machine()]], usr, run_from="/usr")
+    conda.install([*_PACKAGES, f"{_LIBC[platform.machine()]}={conda.GLIBC}"], usr, run_from="/usr")
     _move_libc_into_place(usr)
     for pattern in _UNWANTED:
         for path in list(usr.glob(pattern)):

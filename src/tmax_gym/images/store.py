@@ -29,6 +29,8 @@ _MACHINE_FAULTS = re.compile(
 )
 _STARTER_NAMES = {STARTER_IMAGE, f"{STARTER_IMAGE}:latest"}
 
+_STARTER, _STARTER_TAG = ImageRecipe(STARTER_IMAGE), f"localhost/{STARTER_IMAGE}"
+
 
 class ImageStore:
     def __init__(self) -> None:
@@ -46,7 +48,7 @@ class ImageStore:
         if record := self.records.get(key):
             return record.image
         if recipe.context and _uses_starter(recipe):
-            self.ensure(ImageRecipe(STARTER_IMAGE), STARTER_IMAGE)
+            self.ensure(_STARTER, STARTER_IMAGE)
         elif recipe.context and not recipe.name and not pasta_can_run():
             # Many set-up scripts ignore a failed download, and would leave a broken image.
             raise SandboxError(
@@ -75,19 +77,20 @@ class ImageStore:
         return FileLock(self.folder / "locks" / key)
 
     def _create(self, recipe: ImageRecipe, key: str, name: str) -> Record:
-        started, tags = time.monotonic(), [f"localhost/tmax-gym/{key}"]
+        started, tags = time.monotonic(), [_tag(key)]
         building = bool(recipe.context) or recipe.name in _STARTER_NAMES
         with Buildah.session(self.folder, find_tools()) as buildah:
             report(f"{'building' if building else 'pulling'} the image {name} (once)")
             try:
                 if recipe.context:
+                    if _uses_starter(recipe):  # The name may be on another version's image.
+                        buildah.tag(_tag(recipe_key(_STARTER)), _STARTER_TAG)
                     dockerfile = _dockerfile(recipe, recipe.context, buildah.workspace)
                     buildah.build(recipe.context, dockerfile, tags[0], recipe.build_timeout)
                 elif building:
                     context = starter.make_context(buildah.workspace / "starter")
-                    tags.append(f"localhost/{STARTER_IMAGE}")
+                    tags.append(_STARTER_TAG)
                     buildah.build(context, context / "Dockerfile", tags[0], 3600)
-                    buildah.tag(*tags)
                 else:
                     buildah.pull(name, recipe.build_timeout)
                     buildah.tag(name, tags[0])
@@ -113,7 +116,7 @@ def recipe_key(recipe: ImageRecipe) -> str:
     digest = hashlib.sha256()
     name = STARTER_IMAGE if recipe.name in _STARTER_NAMES else recipe.name
     try:
-        base = starter.VERSION if _uses_starter(recipe) else None
+        base = starter.RECIPE if _uses_starter(recipe) else None
         digest.update(json.dumps([name, recipe.workdir, base]).encode())
         for path in sorted(recipe.context.rglob("*")) if recipe.context else ():
             assert recipe.context
@@ -127,6 +130,10 @@ def recipe_key(recipe: ImageRecipe) -> str:
     except OSError as error:
         raise TaskError(f"cannot read {error.filename}: {error.strerror}") from None
     return digest.hexdigest()[:16]
+
+
+def _tag(key: str) -> str:
+    return f"localhost/tmax-gym/{key}"
 
 
 def _uses_starter(recipe: ImageRecipe) -> bool:

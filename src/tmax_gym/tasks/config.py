@@ -41,7 +41,7 @@ def _keyword(value: object) -> object:
 
 
 def _absolute(path: str) -> str:
-    if not path.startswith("/"):
+    if not (path.startswith("/") or path[1:2] == ":"):  # A Windows task is refused by name later.
         raise ValueError(f"expected an absolute path, not {path!r}")
     return path
 

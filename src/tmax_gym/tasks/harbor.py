@@ -57,11 +57,14 @@ def load_task(folder: Path) -> Task:
     )
     if unsupported:
         raise UnsupportedTaskError(f"{name} needs what is not supported: {'; '.join(unsupported)}")
-    instruction = read_text(folder / "instruction.md", MAX_INSTRUCTION_BYTES)
+    instruction_file = folder / "instruction.md"
+    instruction = _CANARY_LINES.sub("", read_text(instruction_file, MAX_INSTRUCTION_BYTES))
+    if not instruction.strip():
+        raise TaskError(f"{instruction_file} is empty")
     task = Task(
         id=name,
         folder=folder,
-        instruction=_CANARY_LINES.sub("", instruction),
+        instruction=instruction,
         image=_image_recipe(folder, config),
         limits=Limits(
             **_given(

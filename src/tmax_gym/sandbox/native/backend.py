@@ -37,7 +37,6 @@ from tmax_gym.tasks.model import Task
 from tmax_gym.tasks.users import is_root, second_id_sign
 
 
-
 class NativeBackend:
     """Holds one keeper, which starts with the first sandbox."""
 
