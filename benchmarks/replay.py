@@ -63,6 +63,7 @@ def main(task, episodes_file, wanted="2000"):
         for line in filter(None, episodes):
             replay(env, json.loads(line)["commands"], counts)
             counts["episodes"] += 1
+            print(f"{counts['commands']} commands", file=sys.stderr)
             if counts["commands"] >= int(wanted):
                 break
     print(json.dumps(counts, indent=2, sort_keys=True))

@@ -6,4 +6,4 @@ from tmax_gym.sandbox.backends import get_backend
 
 @pytest.mark.parametrize("check", conformance.CHECKS)
 def test_native_backend(check):
-    conformance.run(check, get_backend("native"))
+    conformance.run(check, get_backend())

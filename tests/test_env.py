@@ -9,7 +9,7 @@ from gymnasium.error import NameNotFound, ResetNeeded
 from gymnasium.utils.env_checker import check_env
 
 import tmax_gym
-from tmax_gym import SUBMIT, SandboxError, TaskError
+from tmax_gym import SUBMIT, TaskError
 
 SOLVE = "echo 'Hello, world!' >hello.txt"
 
@@ -144,17 +144,15 @@ def test_an_unknown_id_suggests_the_nearest():
         ({"limits": {"memory": 5}}, "limits.memory"),
         ({"allow_env": "HOME"}, "allow_env"),
         ({"allow_hosts": ["proxy:3128"]}, "bare host name"),
+        ({"allow_hosts": ["999.1.1.1"]}, "allow_hosts"),
+        ({"limits": {"processes": 2}}, "limits.processes"),
+        ({"backend": "docker"}, "Docker backend is not supported"),
         ({"interactive": True}, "not supported"),
     ],
 )
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         gym.make("tmax/hello-world", **options)
-
-
-def test_the_docker_backend_is_refused_by_name(start):
-    with pytest.raises(SandboxError, match="Docker backend is not supported"):
-        start(backend="docker")
 
 
 def test_registered_tasks_run(write_task, tmp_path):
@@ -183,6 +181,11 @@ def test_the_entrypoint_has_run_before_the_first_step(start, write_task):
     dockerfile = """FROM tmax-gym-starter
 ENTRYPOINT ["bash", "-c", "sleep .3; echo noise; echo up >/state; exec \\"$@\\"", "entry"]"""
     assert start(write_task(dockerfile=dockerfile)).step("cat /state")[0] == "up\n"
+
+
+def test_a_failing_entrypoint_is_the_tasks_fault(start, write_task):
+    with pytest.raises(TaskError, match=r"ENTRYPOINT \(/nope\) ended with code 127"):
+        start(write_task(dockerfile='FROM tmax-gym-starter\nENTRYPOINT ["/nope"]'))
 
 
 def test_environment_files_of_a_prebuilt_image_land_in_the_workdir(start, write_task):

@@ -1,6 +1,7 @@
 import pytest
 
-from tmax_gym import SUBMIT, TaskError
+from tmax_gym import SUBMIT, SandboxError, TaskError
+from tmax_gym.host.tools import find_tools
 
 REWARD = "/logs/verifier/reward"
 
@@ -94,6 +95,27 @@ def test_a_link_to_a_host_file_is_not_followed(start, write_task, tmp_path):
 )
 def test_the_reward_is_the_verifiers_own(start, write_task, test, reward):
     assert grade(start(write_task(test=test))) == (reward, "ok")
+
+
+def test_a_server_that_logs_to_the_terminal_is_not_frozen(start, write_task):
+    test = f"touch /go; until [ -e /done ]; do sleep .05; done; echo 1 >{REWARD}.txt"
+    env = start(write_task(toml="[verifier]\ntimeout_sec = 20", test=test))
+    server = "(until [ -e /go ]; do sleep .05; done; seq 100000; touch /done) &"
+    assert grade(env, server) == (1, "ok")
+
+
+def test_a_machine_that_cannot_start_the_verifier_is_an_error(start, home):
+    env, crun = start(), find_tools().crun
+    if not crun.is_relative_to(home):
+        pytest.skip("the system's crun is not ours to break")
+    assert grade(env, "rm /usr/bin/bash") == (0, "no_reward")
+    env.reset()
+    crun.chmod(0o644)
+    try:
+        with pytest.raises(SandboxError):
+            grade(env, "touch /done")
+    finally:
+        crun.chmod(0o755)
 
 
 def test_tests_are_laid_over_those_of_the_image(start, write_task):

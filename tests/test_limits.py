@@ -56,6 +56,14 @@ def test_info_says_that_processes_ran_out(start):
     assert ended or env.step(SUBMIT)[1] == 0
 
 
+def test_a_timeout_works_when_processes_have_run_out(start):
+    env = start(limits={"processes": 32}, command_timeout=2)
+    threads = "import threading as t, time\nwhile 1: t.Thread(target=time.sleep, args=[99]).start()"
+    info = env.step(f"python3 -c '{threads}'")[4]
+    assert info["limit_hit"] == "processes"
+    assert "outcome" not in info and env.step("echo ok")[0] == "ok\n"
+
+
 def test_a_full_disk_ends_the_episode_and_is_graded(start):
     for fill in ("yes >/big; sleep 9", "while :; do head -c 1M /dev/zero >/$RANDOM; done"):
         env = start(limits={"disk_mb": 50})

@@ -62,7 +62,7 @@ def test_files_saved_on_windows(write_task):
         ("[environment]\nmemory_mb = -1", "environment.memory_mb"),
         ("[environment]\nmemory_mb = true", "environment.memory_mb"),
         ("[environment]\nmemory = 2048", "environment.memory: expected a size with its unit"),
-        ("[environment]\nmemory = '1G'\nmemory_mb = 5", "disagree"),
+        ("[environment]\nmemory = '1G'\nmemory_mb = 50", "disagree"),
         ("[environment]\nworkdir = 'app'", "environment.workdir"),
         ("[environment]\ndocker_image = '--help'", "environment.docker_image"),
         ("[environment]\nnetwork_mode = 'host'", "environment.network_mode"),
@@ -149,6 +149,14 @@ def test_no_link_brings_a_host_file_into_a_task(write_task, tmp_path):
     (folder / "instruction.md").symlink_to(tmp_path / "secret")
     with pytest.raises(TaskError, match="leaves the task"):
         load_task(folder)
+
+
+@pytest.mark.parametrize("name", ["task.toml", "tests/loop"])
+def test_a_loop_of_links_is_the_tasks_fault(write_task, name):
+    folder = write_task(files={name: None})
+    (folder / name).symlink_to(folder / name)
+    with pytest.raises(TaskError, match=name):
+        read_script_folder(load_task(folder).test_script)
 
 
 def test_signs_of_a_second_user(write_task):

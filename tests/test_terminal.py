@@ -9,7 +9,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from support import bash_libraries
+from support import bash_libraries, descendants_named, wait_until
 
 from tmax_gym import SUBMIT
 
@@ -152,6 +152,35 @@ def test_exit_codes_survive_a_noisy_background_job(env):
     for _ in range(200):
         output, code = run(env, "(exit 3)")
         assert code == 3 and set(output) <= {"x", "\n"}
+
+
+def test_background_jobs_run_on_between_steps(env):
+    run(env, "(sleep .2; seq 100000; touch /tmp/finished) &")
+    time.sleep(1)
+    wait_until(lambda: not descendants_named("seq 100000"))
+    output, code = run(env, "wait; ls /tmp/finished")
+    assert code == 0 and output.startswith("1\n2\n") and "\n100000\n" in output
+
+
+def test_submit_works_amid_background_output(env):
+    run(env, "while :; do printf .; done &")
+    assert env.step(SUBMIT)[4]["outcome"] == "submitted"
+
+
+def test_a_timeout_spares_a_server_started_in_a_substitution(start):
+    env = start(command_timeout=1)
+    run(env, "pid=$(sleep 777 >/dev/null & echo $!)")
+    assert env.step("y=$(sleep 999)")[4]["timed_out"]
+    assert run(env, "kill -0 $pid") == ("", 0)
+    assert env.step("y=$(sleep 999 &)")[4]["timed_out"]
+    assert run(env, "echo ${pid:+kept}") == ("kept\n", 0)
+
+
+def test_a_timeout_works_with_bash_on_the_images_own_path(start, write_task):
+    dockerfile = "FROM tmax-gym-starter\nRUN mv /usr/bin/bash /opt\nENV PATH=/opt:$PATH"
+    env = start(write_task(dockerfile=dockerfile), command_timeout=1)
+    assert env.step("sleep 9")[4]["timed_out"]
+    assert run(env, "echo ok") == ("ok\n", 0)
 
 
 def test_a_long_command_gets_past_a_flood(env):

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -47,7 +48,7 @@ def env_options(network: Network, hosts: list[str] | None, env: list[str] | None
 
 
 def resolve_source(source: str) -> Found:
-    if Path(source).expanduser().exists():
+    if os.path.lexists(source):
         return find_tasks(source)
     if source == "starter":
         return find_tasks(STARTER_TASKS)

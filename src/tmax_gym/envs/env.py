@@ -115,4 +115,4 @@ class TerminalEnv(gym.Env[str, str]):
     def _end_episode(self) -> None:
         if episode := self._episode:
             self._episode = None
-            episode.sandbox.close()
+            episode.close()

@@ -7,8 +7,7 @@ from typing import Any, Literal
 from tmax_gym.envs.options import Options
 from tmax_gym.grading.verifier import Grade, Verifier
 from tmax_gym.sandbox.protocol import LimitName, Usage
-from tmax_gym.tasks.model import SUBMIT_MARKER, Task
-from tmax_gym.terminal.output import Output
+from tmax_gym.tasks.model import SUBMIT, Task
 from tmax_gym.terminal.shell import Ending, Shell
 
 Outcome = Literal["submitted", "step_limit", "time_limit", "disk_limit", "shell_lost"]
@@ -35,10 +34,9 @@ class Episode:
         self._limits_hit: dict[LimitName, int] = {}
 
     def step(self, command: str) -> Step:
-        output = Output(self._options.max_output_chars, SUBMIT_MARKER)
         timeout = min(self._options.command_timeout or float("inf"), self._seconds_left)
         started = time.monotonic()
-        ending = self._shell.run(command, timeout, output)
+        output, ending = self._shell.run(command, timeout)
         seconds = time.monotonic() - started
         self._steps_left -= 1
         self._seconds_left -= min(seconds, timeout)
@@ -51,9 +49,14 @@ class Episode:
             "shell_restarted": ending.restarted,
             "limit_hit": ",".join(sorted(hit)),
         }
-        if outcome := self._outcome(output.saw_marker, ending, hit):
+        # A background job can print onto the marker's line. That must not undo a plain SUBMIT.
+        submitted = output.saw_marker or command.strip() == SUBMIT
+        if outcome := self._outcome(submitted, ending, hit):
             return self._finish(outcome, text, info)
         return Step(text, info)
+
+    def close(self) -> None:
+        self._shell.close()
 
     def _outcome(self, submitted: bool, ending: Ending, hit: set[LimitName]) -> Outcome | None:
         if submitted:

@@ -8,21 +8,21 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from tmax_gym.errors import SandboxError
-from tmax_gym.sandbox.backends import BackendName
-from tmax_gym.tasks.config import Amount, Count, describe
+from tmax_gym.tasks.config import Amount, Count, Enough, describe
 from tmax_gym.tasks.model import Limits
 
 MAX_TEXT_CHARS = 1 << 20
 _MAX_ALLOWED_HOSTS = 256
+BackendName = Literal["auto", "native", "docker"]
 
 
 class LimitOverrides(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     cpus: Amount | None = None
-    memory_mb: Count | None = None
+    memory_mb: Enough | None = None
     disk_mb: Count | None = None
-    processes: Count | None = None
+    processes: Enough | None = None
     agent_timeout: Amount | None = None
     verifier_timeout: Amount | None = None
 
@@ -54,12 +54,21 @@ class Options(BaseModel):
             raise ValueError("interactive terminals are not supported yet")
         return interactive
 
+    @field_validator("backend")
+    @classmethod
+    def _refuse_docker(cls, backend: BackendName) -> BackendName:
+        if backend == "docker":
+            raise ValueError("the Docker backend is not supported yet")
+        return backend
+
     @field_validator("allow_hosts")
     @classmethod
     def _refuse_unreachable(cls, hosts: list[str]) -> list[str]:
         for host in hosts:
             if ":" in host or not host.strip():
                 raise ValueError(f"{host!r} is not a bare host name, IPv4 address or IPv4 range")
+            if _is_numeric(host):
+                IPv4Network(host.strip(), strict=False)
         return [host.strip() for host in hosts]
 
     def allowed_networks(self) -> list[str]:
@@ -77,12 +86,17 @@ def parse_options(given: dict[str, Any]) -> Options:
     try:
         return Options.model_validate(given)
     except ValidationError as error:
-        known = ", ".join(Options.model_fields)
-        raise ValueError(f"bad option {describe(error)}. The options are: {known}") from None
+        in_limits = error.errors()[0]["loc"][:1] == ("limits",)
+        known = ", ".join((LimitOverrides if in_limits else Options).model_fields)
+        raise ValueError(f"bad option {describe(error)}. The names are: {known}") from None
+
+
+def _is_numeric(host: str) -> bool:
+    return "/" in host or host.strip().replace(".", "").isdigit()
 
 
 def _networks(host: str) -> list[IPv4Network]:
-    if "/" in host or host.replace(".", "").isdigit():
+    if _is_numeric(host):
         return [IPv4Network(host, strict=False)]
     try:
         return [IPv4Network(address) for address in socket.gethostbyname_ex(host)[2]]

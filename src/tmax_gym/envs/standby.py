@@ -44,8 +44,8 @@ class Standby:
         except SandboxError:
             shell = None  # No episode ran there. Whatever went wrong, it may be over by now.
         self._coming.popleft()
-        if shell and not shell.is_connected():
-            shell.sandbox.close()
+        if shell and not shell.is_ready():
+            shell.close()
             return None
         return shell
 
@@ -64,4 +64,4 @@ class Standby:
 
 def _close(future: Future[Shell]) -> None:
     if not future.exception():
-        future.result().sandbox.close()
+        future.result().close()

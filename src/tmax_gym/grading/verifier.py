@@ -5,16 +5,22 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tmax_gym.errors import TaskError
+from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.grading.reward import REWARD_JSON, REWARD_TEXT, NoRewardError, read_reward
 from tmax_gym.host.progress import printable
-from tmax_gym.sandbox.protocol import TESTS_FOLDER, VERIFIER_LOGS_FOLDER, Private, Process, Sandbox
+from tmax_gym.sandbox.protocol import (
+    TESTS_FOLDER,
+    VERIFIER_LOGS_FOLDER,
+    Private,
+    Process,
+    Result,
+    Sandbox,
+)
 from tmax_gym.tasks.files import read_script_folder
 from tmax_gym.tasks.model import Task
 from tmax_gym.terminal.output import Output
 
 _LOG_CHARS = 100_000
-_TRIES_TO_START = 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,9 @@ class Verifier:
         self._task, self._start_untouched = task, start_untouched
         # Through a shell, as Harbor does it, so that a script needs no #! line.
         self._process = replace(settings, argv=["bash", "-c", f"{TESTS_FOLDER}/test.sh"])
+        self._timeout = task.verifier.timeout or float("inf")
         self._works_untouched = False
+        read_script_folder(task.test_script)  # Fail now, not after the policy has done its work.
 
     def grade(self, sandbox: Sandbox) -> Grade:
         """Raises TaskError if the verifier gives no reward, on an untouched sandbox as well.
@@ -39,34 +47,48 @@ class Verifier:
         If it fails only here, the agent broke it, and that scores 0: an error would let an agent
         turn a failure into an episode that does not count.
         """
-        grade = self._run(sandbox)
+        result = self._run(sandbox)
+        if not _started(result):
+            # Only a sandbox started now can show that the machine is still able to start one.
+            self._require_untouched_to_work()
+            result = self._run(sandbox)
+        grade = self._read(result)
         if grade.status != "ok" and not self._works_untouched:
-            with closing(self._start_untouched()) as untouched:
-                control = self._run(untouched)
-            if control.status != "ok":
-                raise TaskError(
-                    f"the verifier of {self._task.id} {control.problem}, on an untouched sandbox "
-                    f"too. Its log ends:\n{printable(control.log[-2000:])}"
-                )
-            self._works_untouched = True
+            self._require_untouched_to_work()
         return grade
 
-    def _run(self, sandbox: Sandbox) -> Grade:
-        tests = read_script_folder(self._task.test_script)
-        private = Private(
-            {TESTS_FOLDER: tests, VERIFIER_LOGS_FOLDER: []}, [REWARD_JSON, REWARD_TEXT]
-        )
-        timeout = self._task.verifier.timeout or float("inf")
-        for _ in range(_TRIES_TO_START):
-            result = sandbox.run(self._process, timeout, private)
-            if result.timed_out or result.exit_code is not None:
-                break
+    def _require_untouched_to_work(self) -> None:
+        with closing(self._start_untouched()) as untouched:
+            result = self._run(untouched)
+        control = self._read(result)
+        if not _started(result):
+            raise SandboxError(f"the verifier starts in no sandbox: {printable(control.log)}")
+        if control.status != "ok":
+            raise TaskError(
+                f"the verifier of {self._task.id} {control.problem}, on an untouched sandbox "
+                f"too. Its log ends:\n{printable(control.log[-2000:])}"
+            )
+        self._works_untouched = True
+
+    def _run(self, sandbox: Sandbox) -> Result:
+        folders = {
+            TESTS_FOLDER: read_script_folder(self._task.test_script),
+            VERIFIER_LOGS_FOLDER: [],
+        }
+        private = Private(folders, collect=[REWARD_JSON, REWARD_TEXT])
+        return sandbox.run(self._process, self._timeout, private)
+
+    def _read(self, result: Result) -> Grade:
         output = Output(_LOG_CHARS)
         output.feed(result.output)
         log = output.text()
         if result.timed_out:
-            return Grade(0.0, "timeout", log, f"ran past its limit of {timeout:g} s")
+            return Grade(0.0, "timeout", log, f"ran past its limit of {self._timeout:g} s")
         try:
             return Grade(read_reward(result.collected), "ok", log)
         except NoRewardError as error:
             return Grade(0.0, "no_reward", log, str(error))
+
+
+def _started(result: Result) -> bool:
+    return result.timed_out or result.exit_code is not None

@@ -10,16 +10,13 @@ from tmax_gym.errors import SandboxError
 from tmax_gym.host import linux, paths
 from tmax_gym.host.launcher import python_command
 
-# The last that conda-forge offers for every x86-64 processor. Later ones need newer instructions.
-GLIBC = "2.28"
 
-
-def install(specs: Sequence[str], folder: Path, run_from: str | None = None) -> None:
-    """Install `specs` and their dependencies. `run_from` is where `folder` will be seen later."""
+def install(specs: Sequence[str], folder: Path, glibc: str, run_from: str = "") -> None:
+    """Install `specs` and their dependencies. They will run on `glibc`, from `run_from`."""
     channel = os.environ.get("TMAX_GYM_CONDA_CHANNEL") or "conda-forge"
     cache = paths.home() / "downloads"
     # In a process of its own: Ctrl-C can end it, and rattler's threads and memory go with it.
-    command = python_command(__name__, channel, str(cache), str(folder), run_from or "", *specs)
+    command = python_command(__name__, channel, str(cache), str(folder), glibc, run_from, *specs)
     result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
     if result.returncode:
         raise SandboxError(
@@ -28,7 +25,7 @@ def install(specs: Sequence[str], folder: Path, run_from: str | None = None) -> 
         )
 
 
-def main(channel: str, cache: str, folder: str, run_from: str, *specs: str) -> None:
+def main(channel: str, cache: str, folder: str, glibc: str, run_from: str, *specs: str) -> None:
     import asyncio
 
     import rattler
@@ -44,7 +41,7 @@ def main(channel: str, cache: str, folder: str, run_from: str, *specs: str) -> N
             [channel],
             specs,
             gateway=rattler.Gateway(cache_dir=Path(cache, "index")),
-            virtual_packages=[system("__glibc", GLIBC), system("__linux", "5"), system("__unix")],
+            virtual_packages=[system("__glibc", glibc), system("__linux", "5"), system("__unix")],
         )
         await rattler.install(
             records,

@@ -55,7 +55,7 @@ def _install(prefix: Path, complete: Path) -> None:
         if not complete.exists():
             report(f"installing crun, buildah and pasta into {prefix} (once)")
             shutil.rmtree(prefix, ignore_errors=True)
-            conda.install(_PACKAGES, prefix)
+            conda.install(_PACKAGES, prefix, glibc=platform.libc_ver()[1] or "0")
             complete.touch()
 
 

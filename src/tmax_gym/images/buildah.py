@@ -213,7 +213,10 @@ def _by_id(path: Path) -> dict[str, dict[str, Any]]:
 def _registry_settings() -> str:
     """The user's mirrors. But as in Docker, a short name means Docker Hub and nothing else."""
     path = os.environ.get("CONTAINERS_REGISTRIES_CONF") or _users_file("registries.conf")
-    text = Path(path).read_text("utf-8-sig") if path else ""
+    try:
+        text = Path(path).read_text("utf-8-sig") if path else ""
+    except (OSError, UnicodeDecodeError) as error:
+        raise SandboxError(f"cannot read the registry settings in {path}: {error}") from None
     tables = re.search(r"^\s*\[\[\s*registry\s*]].*", text, re.MULTILINE | re.DOTALL)
     return 'unqualified-search-registries = ["docker.io"]\n' + (tables[0] if tables else "")
 

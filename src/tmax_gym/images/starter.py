@@ -22,6 +22,8 @@ _PACKAGES = (
     "sed=4",
     "tar=1",
 )
+# The last that conda-forge offers for every x86-64 processor. Later ones need newer instructions.
+_GLIBC = "2.28"
 _LIBC = {"x86_64": "sysroot_linux-64", "aarch64": "sysroot_linux-aarch64"}
 
 _UNWANTED = (
@@ -62,14 +64,16 @@ RUN python3 -m compileall -qq -f -j0 --invalidation-mode checked-hash /usr/lib/p
     python3 -c "import ctypes, pytest, sqlite3, ssl"
 """
 # Part of the key of this image, and of those built on it.
-RECIPE = repr((_PACKAGES, conda.GLIBC, _UNWANTED, _FOLDERS, _LINKS, _FILES, _DOCKERFILE))
+RECIPE = repr((_PACKAGES, _GLIBC, _UNWANTED, _FOLDERS, _LINKS, _FILES, _DOCKERFILE))
 
 
 def make_context(context: Path) -> Path:
     """Fill a new folder with a Dockerfile and the files that it copies."""
     root = context / "root"
     usr = root / "usr"
-    conda.install([*_PACKAGES, f"{_LIBC[platform.machine()]}={conda.GLIBC}"], usr, run_from="/usr")
+    conda.install(
+        [*_PACKAGES, f"{_LIBC[platform.machine()]}={_GLIBC}"], usr, _GLIBC, run_from="/usr"
+    )
     _move_libc_into_place(usr)
     for pattern in _UNWANTED:
         for path in list(usr.glob(pattern)):

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from tmax_gym.errors import TaskError
+from tmax_gym.tasks.files import is_inside
 
 _MAX_BYTES = 1 << 20
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b?))", re.IGNORECASE)
@@ -48,7 +49,9 @@ def _absolute(path: str) -> str:
 
 Amount = Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
-_Size = Annotated[Count, BeforeValidator(_megabytes)]
+# No sandbox starts with less than this many megabytes of memory, or processes.
+Enough = Annotated[Count, Field(ge=16)]
+_Size = Annotated[Enough, BeforeValidator(_megabytes)]
 _NetworkMode = Annotated[Literal["public", "no-network", "allowlist"], BeforeValidator(_keyword)]
 _Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
 _Variables = dict[
@@ -97,7 +100,7 @@ class _Environment(_Table):
     docker_image: Annotated[str, Field(pattern=r"^(\w[\w.:/@-]*)?$")] | None = None
     build_timeout_sec: Amount | None = None
     cpus: Amount | None = None
-    memory_mb: Count | None = None
+    memory_mb: Enough | None = None
     storage_mb: Count | None = None
     workdir: Annotated[_Line, AfterValidator(_absolute)] | None = None
     env: _Variables = {}
@@ -177,7 +180,7 @@ def read_config(path: Path) -> TaskConfig:
 
 def read_text(path: Path, max_bytes: int) -> str:
     try:
-        if not path.resolve().is_relative_to(path.parent.resolve()):
+        if not is_inside(path, path.parent):
             raise TaskError(f"{path} is a link that leaves the task's folder")
         if path.stat().st_size > max_bytes:
             raise TaskError(f"{path} is larger than the limit of {max_bytes:,} bytes")

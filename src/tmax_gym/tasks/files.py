@@ -1,5 +1,6 @@
 """Reads a task's tests or solution into memory, to be sent to a sandbox."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,7 @@ def read_script_folder(script: Path) -> list[File]:
     files: list[File] = []
     total = 0
     try:
-        for path in _walk(folder, folder.parent.resolve()):
+        for path in _walk(folder, folder.parent):
             name, status = path.relative_to(folder).as_posix(), path.stat()
             total += status.st_size
             if total > MAX_BYTES or len(files) >= MAX_FILES:
@@ -48,9 +49,14 @@ def read_script_folder(script: Path) -> list[File]:
     return files
 
 
+def is_inside(path: Path, folder: Path) -> bool:
+    """With links followed. Unlike Path.resolve, realpath does not raise on a loop of them."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 def _walk(folder: Path, task_folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if not path.resolve().is_relative_to(task_folder):
+        if not is_inside(path, task_folder):
             raise TaskError(f"{path} is behind a link that leaves the task's folder")
         yield path
         if path.is_dir():

@@ -8,6 +8,7 @@ from typing import Any
 
 from tmax_gym.errors import TaskError, UnsupportedTaskError
 from tmax_gym.tasks.config import TaskConfig, read_config, read_text
+from tmax_gym.tasks.files import is_inside
 from tmax_gym.tasks.model import ImageRecipe, Limits, Phase, Task
 
 MAX_INSTRUCTION_BYTES = 1 << 20
@@ -19,10 +20,13 @@ _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "
 
 def find_task_folders(source: Path) -> list[Path]:
     """`source` itself if it is a task, else every task at any depth below it."""
-    if not source.is_dir():
-        raise TaskError(f"{source} is not a folder")
-    if folders := list(_walk(source.resolve(), set())):
-        return folders
+    try:
+        if not source.is_dir():
+            raise TaskError(f"{source} is not a folder")
+        if folders := list(_walk(source.resolve(), set())):
+            return folders
+    except OSError as error:
+        raise TaskError(f"cannot read {error.filename}: {error.strerror}") from None
     found = ", ".join(sorted(path.name for path in source.iterdir())[:8]) or "nothing"
     raise TaskError(f"no folder at or below {source} has a task.toml. It holds: {found}")
 
@@ -89,7 +93,7 @@ def load_task(folder: Path) -> Task:
 def _image_recipe(folder: Path, config: TaskConfig) -> ImageRecipe:
     context, name = folder / "environment", config.environment.docker_image
     timeout = _given(build_timeout=config.environment.build_timeout_sec)
-    if not (context / "Dockerfile").resolve().is_relative_to(folder.resolve()):
+    if not is_inside(context / "Dockerfile", folder):
         raise TaskError(f"{context} or its Dockerfile is a link that leaves the task's folder")
     if (context / "Dockerfile").is_file():
         # Tmax's "tmax/..." images are in a private registry. On a public one, that name is

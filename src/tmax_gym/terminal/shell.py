@@ -1,30 +1,28 @@
 """The agent's shell. Commands are never typed and no prompt is matched: see docs/terminal.md."""
 
 import os
+import posixpath
 import random
-import select
+import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-import pexpect
-from pexpect.fdpexpect import fdspawn
 
 from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.sandbox.protocol import SUPPORT_FOLDER, Process, Sandbox
 from tmax_gym.tasks.files import File
-from tmax_gym.terminal.framing import Report, Splitter, frame
+from tmax_gym.terminal.drain import keep_drained
+from tmax_gym.terminal.framing import Report, frame
 from tmax_gym.terminal.output import Output
+from tmax_gym.terminal.stream import Stream, StreamEndedError
 
-TIMEOUT_EXIT_CODE = 124
+_TIMED_OUT, _KILLED = 124, 137
 _START_SECONDS = 120
-_READ_BYTES = 65536
-# (Seconds to wait after it, whether it ends the shell) for each try at stopping a command.
-_INTERRUPTS = ((0.2, False), (1.0, False), (3.0, False), (10.0, True))
+# (How far interrupt.bash goes, seconds to wait for the shell) for each try at stopping a command.
+_INTERRUPTS = (("command", 0.3), ("group", 1.0), ("group", 3.0), ("shell", 10.0))
 _nonces = random.SystemRandom()
 
 
@@ -37,6 +35,9 @@ def support_files() -> Sequence[File]:
 
 def supervisor(settings: Process, entrypoint: Sequence[str]) -> Process:
     """`settings` gives the shell's folder, variables and user."""
+    is_shell = entrypoint and posixpath.basename(entrypoint[0]) in ("bash", "sh")
+    if is_shell and all(argument.startswith("-") for argument in entrypoint[1:]):
+        entrypoint = ()  # It sets nothing up, and would take our command for a script.
     # -p: read no $BASH_ENV. -m: hand the terminal to the shell, and take it back when that dies.
     return replace(settings, argv=["bash", "-pm", f"{SUPPORT_FOLDER}/supervisor.bash", *entrypoint])
 
@@ -49,142 +50,111 @@ class Ending:
     lost: bool = False  # There is no shell any more, through something done in the sandbox.
 
 
-class _ShellLostError(Exception):
-    pass
-
-
 class Shell:
     """Raises SandboxError if the sandbox is lost to something outside it."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
-        # Any: pexpect's type stubs say that it reads str, but with no encoding it reads bytes.
-        self._terminal: Any = fdspawn(sandbox.terminal, maxread=_READ_BYTES, use_poll=True)
-        self._terminal.delaybeforesend = self._terminal.delayafterread = None
-        self._splitter = Splitter()
-        self._unread: deque[bytes | Report] = deque()
-        self._pid, self._folder = 0, "/"
-        self._restarted = False
+    def __init__(self, sandbox: Sandbox, main: Process, new_output: Callable[[], Output]) -> None:
+        """Waits until the shell that `main`, a `supervisor`, has started is ready."""
+        self.sandbox, self._new_output = sandbox, new_output
+        self._search_path = {name: value for name, value in main.env.items() if name == "PATH"}
+        self._stream, self._output = Stream(sandbox.terminal), new_output()
+        self._lock = threading.RLock()
+        self._exited = self._closed = self._used = False
         self._await_first_shell()
 
-    def run(self, command: str, timeout: float, output: Output) -> Ending:
-        """Run `command` for at most `timeout` seconds, and feed `output` what it prints."""
-        self._restarted, timed_out = False, False
+    def run(self, command: str, timeout: float) -> tuple[Output, Ending]:
+        """The output begins with what background jobs have printed since the last command."""
+        if not self._used:
+            self._used = True
+            keep_drained(self.sandbox.terminal, self)
+        with self._lock:
+            ending = self._run(command, timeout)
+            output, self._output = self._output, self._new_output()
+        return output, ending
+
+    def is_ready(self) -> bool:
         try:
-            self._catch_up(output.feed)
+            return not self._catch_up()
+        except StreamEndedError:
+            return False
+
+    def drain(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                with suppress(StreamEndedError):  # The next command will find that out too.
+                    if not self._closed:
+                        self._catch_up()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        """Closes the sandbox too."""
+        self._closed = True
+        # Let a drain finish, or it could read from whatever gets the descriptor's number next.
+        if self._lock.acquire(timeout=1):
+            self._lock.release()
+        self.sandbox.close()
+
+    def _run(self, command: str, timeout: float) -> Ending:
+        stream, sink, timed_out = self._stream, self._output.feed, False
+        try:
+            if restarted := self._catch_up():
+                self._restart()
             deadline = time.monotonic() + timeout
             nonce = f"{_nonces.getrandbits(48):X}"
-            self._send(frame(nonce, command.encode(errors="surrogatepass")), deadline, output.feed)
-            report = self._await({nonce, "exit"}, deadline, output.feed)
-            if timed_out := report is None:
-                report = self._interrupt(nonce)
-            assert report
+            stream.send(frame(nonce, command.encode(errors="surrogatepass")), deadline, sink)
+            report = stream.until({nonce, "exit"}, deadline, sink)
+            timed_out = report is None
+            report = report or self._interrupt(nonce)
             if report.tag == "exit":
+                restarted = True
                 self._restart()
-        except _ShellLostError:
+        except StreamEndedError:
             self.sandbox.usage()  # Raises if it was not the sandbox's own doing.
-            return Ending(TIMEOUT_EXIT_CODE if timed_out else 137, timed_out, lost=True)
-        return Ending(TIMEOUT_EXIT_CODE if timed_out else report.status, timed_out, self._restarted)
-
-    def is_connected(self) -> bool:
-        """False if the sandbox or its shell has ended since the shell was last ready."""
-        try:
-            self._read(0)
-        except _ShellLostError:
-            return False
-        return not any(isinstance(part, Report) for part in self._unread)
+            return Ending(_TIMED_OUT if timed_out else _KILLED, timed_out, lost=True)
+        return Ending(_TIMED_OUT if timed_out else report.status, timed_out, restarted)
 
     def _await_first_shell(self) -> None:
-        printed = Output(2000)
+        printed, deadline = Output(2000), time.monotonic() + _START_SECONDS
         try:
-            report = self._await({"new", "exit"}, time.monotonic() + _START_SECONDS, printed.feed)
+            report = self._stream.until({"new", "exit"}, deadline, printed.feed)
             if report is None:
                 raise SandboxError(f"the shell did not start within {_START_SECONDS} s")
             if report.tag == "new":
                 return
-        except _ShellLostError:
+        except StreamEndedError:
             self.sandbox.usage()
-        raise TaskError(
-            f"bash does not start in this image, or within its limits. {printed.text()}"
-        )
+        raise TaskError(f"no shell starts in this image, within its limits. {printed.text()}")
 
-    def _catch_up(self, sink: Callable[[bytes], None]) -> None:
-        """Take in what background jobs have printed meanwhile. One may have killed the shell."""
-        for _ in range(32):
-            if self._await({"exit"}, 0, sink):
-                self._restart()
-            if not self._read(0):
-                return
+    def _catch_up(self) -> bool:
+        """Take in what background jobs have printed. True if one of them has killed the shell."""
+        self._exited |= bool(self._stream.catch_up({"exit"}, self._output.feed))
+        return self._exited
 
     def _interrupt(self, nonce: str) -> Report:
-        for seconds, end_shell in _INTERRUPTS:
-            script = ["bash", f"{SUPPORT_FOLDER}/interrupt.bash", str(self._pid)]
-            result = self.sandbox.run(Process(script + ["yes"] * end_shell), timeout=30)
+        for reach, seconds in _INTERRUPTS:
+            script = f"{SUPPORT_FOLDER}/interrupt.bash"
+            argv = ["bash", script, str(self._stream.shell_pid), reach]
+            result = self.sandbox.run(Process(argv, env=self._search_path), timeout=30)
             # What the command prints while it dies, and bash's word on it, would only confuse.
-            if report := self._await({nonce, "exit"}, time.monotonic() + seconds, _discard):
+            if report := self._stream.until({nonce, "exit"}, time.monotonic() + seconds, _discard):
                 return report
-            if result.exit_code != 0 and seconds >= 1:
+            if result.exit_code != 0 and reach != "command":
                 break
-        raise _ShellLostError
+        raise StreamEndedError
 
     def _restart(self) -> None:
-        self._restarted = True
+        self._exited = False
         for _ in range(3):  # A background job may be killing shells, and then stop.
             deadline = time.monotonic() + 30
-            self._send(frame("restart", os.fsencode(self._folder)), deadline, _discard)
-            report = self._await({"new", "exit"}, deadline, _discard)
+            request = frame("restart", os.fsencode(self._stream.folder))
+            self._stream.send(request, deadline, _discard)
+            report = self._stream.until({"new", "exit"}, deadline, _discard)
             if report is None:
                 break
             if report.tag == "new":
                 return
-        raise _ShellLostError
-
-    def _await(
-        self, tags: set[str], deadline: float, sink: Callable[[bytes], None]
-    ) -> Report | None:
-        """Pass output to `sink` until a report with one of `tags`. None at the deadline."""
-        while True:
-            while self._unread:
-                part = self._unread.popleft()
-                if isinstance(part, bytes):
-                    sink(part)
-                    continue
-                self._pid, self._folder = part.pid or self._pid, part.folder or self._folder
-                if part.tag in tags:
-                    return part
-            remaining = deadline - time.monotonic()
-            if remaining <= 0:
-                return None
-            self._read(remaining)
-
-    def _read(self, timeout: float) -> bool:
-        try:
-            data = self._terminal.read_nonblocking(_READ_BYTES, min(timeout, 3600))
-        except (pexpect.TIMEOUT, BlockingIOError):
-            return False
-        except pexpect.EOF:
-            raise _ShellLostError from None
-        self._unread += self._splitter.feed(data)
-        return True
-
-    def _send(self, data: bytes, deadline: float, sink: Callable[[bytes], None]) -> None:
-        """Keeps reading meanwhile, or a background job could fill the terminal and block us."""
-        while True:
-            try:
-                data = data[self._terminal.send(data[:_READ_BYTES]) :]
-            except BlockingIOError:
-                pass
-            except OSError:
-                raise _ShellLostError from None
-            if not data or time.monotonic() > deadline:
-                return
-            poller = select.poll()
-            poller.register(self.sandbox.terminal, select.POLLIN | select.POLLOUT)
-            poller.poll(100)
-            self._read(0)
-            while self._unread and isinstance(part := self._unread[0], bytes):
-                sink(part)
-                self._unread.popleft()
+        raise StreamEndedError
 
 
 def _discard(_: bytes) -> None:

@@ -6,6 +6,7 @@ grace period of the kernel's. It also has no way to find out where an ordinary u
 
 import json
 import os
+import select
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -107,6 +108,7 @@ class CgroupLimiter:
         self._unified = parent.unified
         self._folders = {controller: path / name for controller, path in parent.folders.items()}
         self._distinct = sorted(set(self._folders.values()))
+        self._shortage: int | None = None
         self.enforced: dict[LimitName, Enforcement] = {"cpus": "none"}
         # On v1, "tasks" moves one thread and takes no global lock.
         join = "cgroup.procs" if self._unified else "tasks"
@@ -124,6 +126,8 @@ class CgroupLimiter:
                 self._write("memory.swap.max", 0)
             else:
                 self._write("memory.memsw.limit_in_bytes", memory)
+        if not self._unified:
+            self._watch_for_own_shortage()
         self.allow_processes(limits.processes)
         self.enforced |= {"memory": "kernel", "processes": "kernel"}
         if limits.cpus and "cpu" in self._folders:
@@ -133,6 +137,8 @@ class CgroupLimiter:
                 self.enforced["cpus"] = "kernel"
 
     def remove(self) -> None:
+        if self._shortage is not None:
+            os.close(self._shortage)
         for folder in self._distinct:
             _remove(folder)
 
@@ -158,13 +164,23 @@ class CgroupLimiter:
         self._write("pids.max", min(count, 2**22))
 
     def _reached_memory_limit(self, events: dict[bytes, bytes]) -> bool:
-        if self._unified:
+        if self._shortage is None:
             return int(events[b"oom"]) > 0
         highest, limit = (
             int(self._path(f"memory.{name}_in_bytes").read_bytes())
             for name in ("max_usage", "limit")
         )
-        return highest >= 0.9 * limit
+        # The event also fires for a cgroup above ours, and the file cache alone can fill ours.
+        poller = select.poll()
+        poller.register(self._shortage, select.POLLIN)
+        return bool(poller.poll(0)) and highest >= 0.9 * limit
+
+    def _watch_for_own_shortage(self) -> None:
+        """v1 counts kills whoever ran short, but this event stays silent if the machine did."""
+        self._shortage = os.eventfd(0)
+        with self._path("memory.oom_control").open() as control:
+            request = f"{self._shortage} {control.fileno()}"
+            (self._folders["memory"] / "cgroup.event_control").write_text(request)
 
     def _path(self, name: str) -> Path:
         return self._folders[name.partition(".")[0]] / name

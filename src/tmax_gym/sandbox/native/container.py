@@ -88,10 +88,10 @@ class Container:
     def run(self, process: Process, timeout: float, private: Private | None) -> Result:
         self._watch.check()
         folders = self._private_folders(private.folders if private else {})
-        if private:
-            self._limiter.allow_processes(self._limits.processes + SPARE_PROCESSES)
+        self._limiter.allow_processes(self._limits.processes + SPARE_PROCESSES)
         joiner = Joiner(self._site, self._watch, self._limiter, self._folder / "joined")
         result = joiner.run(self._process_settings(process, shielded=True), folders, timeout)
+        self._limiter.allow_processes(self._limits.processes)
         self._watch.check()
         collected = {}
         for path in map(Path, private.collect if private else ()):

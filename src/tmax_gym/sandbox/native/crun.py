@@ -65,7 +65,9 @@ class Crun:
         try:
             os.chdir(bundle)  # A socket's path must be short.
             config["linux"]["seccomp"] = self._seccomp
-            Path("config.json").write_text(json.dumps(config, ensure_ascii=False), "utf-8")
+            Path("config.json").write_text(
+                json.dumps(config, ensure_ascii=False), "utf-8", "replace"
+            )
             command = [str(self._program), f"--root={state}", "--cgroup-manager=disabled"]
             command += ["--log=log", "--log-format=json"]
             command += ["run", "--detach", "--no-new-keyring", "--pid-file=pid"]

@@ -49,7 +49,9 @@ def _serve(site: Site, channel: Channel, serving: dict[Channel, threading.Thread
                     reply = getattr(container, method)(*arguments)
                 except TmaxGymError as error:
                     reply = error
-                except OSError as error:
+                except EOFError:
+                    raise
+                except Exception as error:
                     reply = SandboxError(f"the sandbox failed to {method}: {error}")
                 channel.send(reply)
                 if method == "start" and not isinstance(reply, Exception):

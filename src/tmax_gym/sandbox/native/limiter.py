@@ -16,7 +16,7 @@ from tmax_gym.sandbox.native import processes
 from tmax_gym.sandbox.protocol import Enforcement, LimitName
 from tmax_gym.tasks.model import Limits
 
-# Lets the verifier start in a sandbox whose agent used up its processes.
+# Lets the verifier, or a timeout, start in a sandbox whose agent used up its processes.
 SPARE_PROCESSES = 512
 
 

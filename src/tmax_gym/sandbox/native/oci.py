@@ -70,7 +70,8 @@ def process_settings(process: Process, account: Account, limits: Limits, shielde
 
 def main_config(process: Config, root: Path, views: Mapping[str, Path], rootless: bool) -> Config:
     """`views` are host folders to show read-only, by their place in the sandbox."""
-    terminals = ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620"]
+    # Open to all, so that /dev/stdout still works after `su`.
+    terminals = ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0666"]
     mounts = [
         _mount("/proc", "proc", _INERT),
         _mount("/dev", "tmpfs", ["nosuid", "strictatime", "mode=755", "size=64m"]),

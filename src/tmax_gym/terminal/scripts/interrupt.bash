@@ -1,7 +1,9 @@
-# Ends the command that the shell $1 is running, with everything below it. Earlier background jobs
-# stay. If $2 is given, the shell ends too. Builtins only: there may be no process left to fork.
+# Ends the command that the shell $1 is running, with everything below it. Background jobs stay.
+# $2 says how far to go. `$(...)` runs in the shell's own process group: "command" spares the
+# orphans that earlier ones left there, "group" does not, and "shell" ends the shell as well.
+# Builtins only: there may be no process left to fork.
 
-shell=$1 end_shell=$2
+shell=$1 reach=$2
 read -rd '' line <"/proc/$shell/stat"
 set -- ${line##*) }
 foreground=$6
@@ -17,7 +19,8 @@ for file in /proc/[0-9]*/stat; do
     pid=${line%% *}
     [[ $pid && $pid != "$shell" && $pid != 1 ]] || continue
     children[$2]+=" $pid"
-    [[ $3 == "$foreground" ]] && victims+=("$pid")
+    [[ $3 == "$foreground" ]] || continue
+    [[ $reach == command && $3 == "$shell" && $2 != "$shell" ]] || victims+=("$pid")
 done
 for ((next = 0; next < ${#victims[@]}; next++)); do
     victims+=(${children[${victims[next]}]})
@@ -26,5 +29,5 @@ done
 
 ((foreground > 1 && foreground != shell)) && kill -KILL -- "-$foreground"
 kill -KILL "${victims[@]}"
-[[ $end_shell ]] && kill -KILL "$shell"
+[[ $reach == shell ]] && kill -KILL "$shell"
 exit 0

@@ -9,7 +9,12 @@ if (($#)); then
     # to get that far, so that what it sets up is there for the first step.
     "$@" sh -c 'exec sleep infinity' <&3 >&3 3>&- 4>&- &
     for _ in {1..100}; do
-        read -rd '' program <"/proc/$!/cmdline" || break
+        if ! kill -0 $!; then
+            wait $! && break
+            echo "Its ENTRYPOINT ($*) ended with code $?." >&4
+            exit
+        fi
+        read -rd '' program <"/proc/$!/cmdline"
         [[ $program == sleep ]] && break
         sleep 0.02
     done

@@ -1,0 +1,86 @@
+"""A sandbox's terminal, as a stream of output and reports."""
+
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Container
+from typing import Any
+
+import pexpect
+from pexpect.fdpexpect import fdspawn
+
+from tmax_gym.terminal.framing import Report, Splitter
+
+Sink = Callable[[bytes], None]
+_CHUNK_BYTES = 65536
+
+
+class StreamEndedError(Exception):
+    pass
+
+
+class Stream:
+    """Each method raises StreamEndedError once the terminal is gone."""
+
+    def __init__(self, terminal: int) -> None:
+        self.shell_pid, self.folder = 0, "/"  # As last reported.
+        self._descriptor = terminal
+        # Any: pexpect's type stubs say that it reads str, but with no encoding it reads bytes.
+        self._terminal: Any = fdspawn(terminal, maxread=_CHUNK_BYTES, use_poll=True)
+        self._terminal.delaybeforesend = self._terminal.delayafterread = None
+        self._splitter = Splitter()
+        self._unread: deque[bytes | Report] = deque()
+
+    def until(self, tags: Container[str], deadline: float, sink: Sink) -> Report | None:
+        """Pass output to `sink` up to a report with one of `tags`. None at the deadline."""
+        while True:
+            while self._unread:
+                part = self._unread.popleft()
+                if isinstance(part, bytes):
+                    sink(part)
+                    continue
+                self.shell_pid = part.pid or self.shell_pid
+                self.folder = part.folder or self.folder
+                if part.tag in tags:
+                    return part
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                return None
+            self._read(remaining)
+
+    def catch_up(self, tags: Container[str], sink: Sink) -> Report | None:
+        """As `until`, for what has arrived already. A flood is left for next time."""
+        for _ in range(16):
+            more = self._read(0)
+            if (report := self.until(tags, 0, sink)) or not more:
+                return report
+        return None
+
+    def send(self, data: bytes, deadline: float, sink: Sink) -> None:
+        """Keeps reading meanwhile, or a background job could fill the terminal and block us."""
+        while True:
+            try:
+                data = data[self._terminal.send(data[:_CHUNK_BYTES]) :]
+            except BlockingIOError:
+                pass
+            except OSError:
+                raise StreamEndedError from None
+            if not data or time.monotonic() > deadline:
+                return
+            poller = select.poll()
+            poller.register(self._descriptor, select.POLLIN | select.POLLOUT)
+            poller.poll(100)
+            self._read(0)
+            while self._unread and isinstance(part := self._unread[0], bytes):
+                sink(part)
+                self._unread.popleft()
+
+    def _read(self, timeout: float) -> bool:
+        try:
+            data = self._terminal.read_nonblocking(_CHUNK_BYTES, min(timeout, 3600))
+        except (pexpect.TIMEOUT, BlockingIOError):
+            return False
+        except pexpect.EOF:
+            raise StreamEndedError from None
+        self._unread += self._splitter.feed(data)
+        return True
