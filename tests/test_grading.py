@@ -77,6 +77,16 @@ def test_a_broken_verifier_is_an_error(start, write_task, test, message):
     assert env.reset()[0] == "Create /done.\n"
 
 
+@pytest.mark.parametrize("removal", ["rm -r /usr/lib/*/site-packages/pytest", "rm /bin/python3"])
+def test_a_zero_for_want_of_pytest_is_blamed_on_who_lost_it(start, write_task, removal):
+    test = f"python3 -m pytest /tests/test_it.py; echo $((!$?)) >{REWARD}.txt"
+    settings = {"test": test, "files": {"tests/test_it.py": "def test_it(): open('/done')"}}
+    assert grade(start(write_task(**settings)), removal) == (0, "no_reward")
+    broken = write_task("broken", dockerfile=f"FROM tmax-gym-starter\nRUN {removal}", **settings)
+    with pytest.raises(TaskError, match="pytest is missing"):
+        grade(start(broken), "touch /done")
+
+
 def test_a_link_to_a_host_file_is_not_followed(start, write_task, tmp_path):
     (tmp_path / "one").write_text("1")
     with pytest.raises(TaskError, match="wrote neither"):

@@ -1,5 +1,6 @@
 """Grades a live sandbox."""
 
+import re
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -21,6 +22,9 @@ from tmax_gym.tasks.model import Task
 from tmax_gym.terminal.output import Output
 
 _LOG_CHARS = 100_000
+# Tmax's set-up scripts ignore errors, so a failed download can leave an image without its runner.
+_NO_PYTEST = re.compile(r"No module named pytest$|(python3?|pytest): command not found$", re.M)
+_PYTEST_RAN = re.compile(r"\d+ (passed|failed|errors?)\b.* in \d")
 
 
 @dataclass(frozen=True)
@@ -85,9 +89,12 @@ class Verifier:
         if result.timed_out:
             return Grade(0.0, "timeout", log, f"ran past its limit of {self._timeout:g} s")
         try:
-            return Grade(read_reward(result.collected), "ok", log)
+            reward = read_reward(result.collected)
         except NoRewardError as error:
             return Grade(0.0, "no_reward", log, str(error))
+        if reward == 0 and _NO_PYTEST.search(log) and not _PYTEST_RAN.search(log):
+            return Grade(0.0, "no_reward", log, "wrote 0 because pytest is missing")
+        return Grade(reward, "ok", log)
 
 
 def _started(result: Result) -> bool:
