@@ -77,7 +77,9 @@ def test_a_broken_verifier_is_an_error(start, write_task, test, message):
     assert env.reset()[0] == "Create /done.\n"
 
 
-@pytest.mark.parametrize("removal", ["rm -r /usr/lib/*/site-packages/pytest", "rm /bin/python3"])
+@pytest.mark.parametrize(
+    "removal", ["rm -r /lib/python3.12/site-packages/pytest", "rm /bin/python3"]
+)
 def test_a_zero_for_want_of_pytest_is_blamed_on_who_lost_it(start, write_task, removal):
     test = f"python3 -m pytest /tests/test_it.py; echo $((!$?)) >{REWARD}.txt"
     settings = {"test": test, "files": {"tests/test_it.py": "def test_it(): open('/done')"}}
