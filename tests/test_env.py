@@ -36,7 +36,8 @@ def test_gymnasiums_checker_has_no_complaint():
 
 
 def test_the_module_form_needs_no_import_and_make_starts_nothing(python):
-    script = """import gymnasium, psutil
+    script = """import gymnasium, psutil, socket
+socket.setdefaulttimeout(0.001)  # As some training frameworks do, if not so short.
 env = gymnasium.make("tmax_gym:tmax/hello-world", max_steps=3, limits={"cpus": 0.5})
 print(psutil.Process().children())
 again = gymnasium.make(type(env.spec).from_json(env.spec.to_json()))

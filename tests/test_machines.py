@@ -73,7 +73,7 @@ def test_root_without_cgroups(start, home):
 
 def test_a_home_that_cannot_hold_an_overlay(home, tmp_path):
     tools.find_tools()
-    # Our tools and downloads, seen through an overlay. A local disk of its own is at /var/tmp.
+    # Our tools, seen through an overlay. A local disk of its own is at /var/tmp.
     for name in ("upper", "work", "home", "disk"):
         (tmp_path / name).mkdir()
     options = f"lowerdir={home},upperdir={tmp_path}/upper,workdir={tmp_path}/work"

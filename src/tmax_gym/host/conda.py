@@ -1,23 +1,29 @@
 """Installs conda-forge packages into a folder, without conda and without root."""
 
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from tmax_gym.errors import SandboxError
-from tmax_gym.host import linux, paths
+from tmax_gym.host import linux
 from tmax_gym.host.launcher import python_command
 
 
 def install(specs: Sequence[str], folder: Path, glibc: str, run_from: str = "") -> None:
     """Install `specs` and their dependencies. They will run on `glibc`, from `run_from`."""
     channel = os.environ.get("TMAX_GYM_CONDA_CHANNEL") or "conda-forge"
-    cache = paths.home() / "downloads"
+    cache = folder.with_name(f"{folder.name}.downloads")  # Many times the size of what is kept.
     # In a process of its own: Ctrl-C can end it, and rattler's threads and memory go with it.
     command = python_command(__name__, channel, str(cache), str(folder), glibc, run_from, *specs)
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+        )
+    finally:
+        shutil.rmtree(cache, ignore_errors=True)
     if result.returncode:
         raise SandboxError(
             f"cannot install {', '.join(specs)} from {channel}: {result.stdout.strip()}\n"

@@ -16,7 +16,7 @@ _SHARED_FOLDERS = ("/var/tmp", "/tmp", "/scratch", "/local", "/mnt")
 
 
 def home() -> Path:
-    """The folder for programs and downloads. Any file system will do."""
+    """The folder for the programs that we install. Any file system will do."""
     named = os.environ.get("TMAX_GYM_HOME")
     return _made(Path(named) if named else platformdirs.user_cache_path("tmax-gym"))
 

@@ -93,6 +93,7 @@ def _needs_second_id(task: Task, sign: str) -> UnsupportedTaskError:
 class _Keeper:
     def __init__(self, settings: Settings) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._control.send(pickle.dumps(settings))
         keeper = python_command("tmax_gym.sandbox.native.keeper", str(theirs.fileno()))
