@@ -16,8 +16,6 @@ class Account:
 
 
 class Accounts:
-    """Read before the sandbox starts, so that the agent cannot change who the verifier is."""
-
     def __init__(self, root: Path) -> None:
         self._users = [row for row in _rows(root, "passwd", 6) if row[3].isdecimal()]
         self._groups = _rows(root, "group", 4)

@@ -85,6 +85,10 @@ class Children:
         child.wait()
         return output
 
+    def copy(self, source: Path, target: Path) -> None:
+        if self.spawn(["cp", "-aT", "--", source, target]).wait():
+            raise OSError(f"cannot copy {source}")
+
     def remove_soon(self, folder: Path) -> None:
         """Returns once this or another thread is on it. Folders that come together share one rm."""
         with self._lock:

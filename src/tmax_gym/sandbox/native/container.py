@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,14 +9,12 @@ from pathlib import Path
 
 from tmax_gym.errors import TaskError
 from tmax_gym.host import linux
-from tmax_gym.host.ids import available_ids
 from tmax_gym.sandbox.native import cgroups, oci, rootfs
-from tmax_gym.sandbox.native.accounts import Accounts
 from tmax_gym.sandbox.native.crun import CrunError
 from tmax_gym.sandbox.native.joining import Joiner
 from tmax_gym.sandbox.native.limiter import SPARE_PROCESSES, Limiter, SampledLimiter
 from tmax_gym.sandbox.native.meter import Meter
-from tmax_gym.sandbox.native.network import NAME_SERVER, Network
+from tmax_gym.sandbox.native.network import Network
 from tmax_gym.sandbox.native.site import Site
 from tmax_gym.sandbox.native.watch import Watch
 from tmax_gym.sandbox.protocol import (
@@ -51,16 +48,16 @@ class Container:
         self._limits = spec.limits
         # crun copies the mounts of whoever starts it. This way that is never 1,000 overlays.
         linux.unshare(linux.CLONE_NEWNS)
-        self._mount(spec)
+        cleanup.callback(site.children.remove_soon, self._folder)
+        self._template = cleanup.enter_context(site.templates.use(spec))
+        self._folder.mkdir()
+        self._template.layers.mount(site.root, changes=self._folder)
+        cleanup.callback(linux.unmount, site.root)
         self._limiter = self._create_limiter()
-        support = site.in_memory / f"support-{self._name}"
-        support.mkdir()
-        cleanup.callback(shutil.rmtree, support)
-        rootfs.write_files(support, "/", spec.support_files)
         config = oci.main_config(
             self._process_settings(spec.main, shielded=False),
-            self._root,
-            {SUPPORT_FOLDER: support, **self._limiter.views},
+            site.root,
+            {SUPPORT_FOLDER: self._template.support, **self._limiter.views},
             self._site.rootless,
         )
         try:
@@ -76,7 +73,7 @@ class Container:
         if spec.network:
             network = Network(site, main.pid, spec.allowed_networks)
             cleanup.callback(network.close)
-        meter = Meter(spec.limits, self._limiter, self._folder / "overlay/upper", site.children)
+        meter = Meter(spec.limits, self._limiter, self._folder / "upper", site.children)
         self._watch, self._started = Watch(main, meter, network, self._channel), True
         return {**self._limiter.enforced, "disk": "sampled"}
 
@@ -102,34 +99,10 @@ class Container:
 
     def put(self, folder: str, files: Sequence[File]) -> None:
         self._watch.check()
-        rootfs.write_files(self._root, folder, files)
+        rootfs.write_files(self._site.root, folder, files)
 
     def usage(self, exact: bool) -> Usage:
         return self._watch.usage(exact)
-
-    def _mount(self, spec: SandboxSpec) -> None:
-        records = self._site.settings.records
-        self._cleanup.callback(self._site.children.remove_soon, self._folder)
-        layers = self._cleanup.enter_context(records.use(spec.image.key)).layers
-        files = {
-            "/etc/hostname": f"{rootfs.HOSTNAME}\n",
-            "/etc/hosts": f"127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{rootfs.HOSTNAME}\n",
-            "/etc/resolv.conf": f"nameserver {NAME_SERVER}\n" if spec.network else "",
-        }
-        if available_ids().mode == "single":  # apt would try to become the user _apt.
-            files["/etc/apt/apt.conf.d/00-single-id"] = 'APT::Sandbox::User "root";\n'
-        self._root = rootfs.mount_overlay(
-            self._folder / "overlay", records.layers, layers, files, self._site.rootless
-        )
-        self._cleanup.callback(linux.unmount, self._root)
-        # What the verifier must get from the image, before the agent can change it.
-        self._accounts = Accounts(self._root)
-        if any((tests := self._root / TESTS_FOLDER[1:]).iterdir()):
-            self._copy(tests, self._folder / "image-tests")
-
-    def _copy(self, source: Path, target: Path) -> None:
-        if self._site.children.spawn(["cp", "-aT", "--", source, target]).wait():
-            raise OSError(f"cannot copy the image's {TESTS_FOLDER}")
 
     def _create_limiter(self) -> Limiter:
         if not self._site.cgroup:
@@ -140,15 +113,15 @@ class Container:
         return limiter
 
     def _process_settings(self, process: Process, shielded: bool) -> oci.Config:
-        account = self._accounts.find(process.user)
+        account = self._template.accounts.find(process.user)
         return oci.process_settings(process, account, self._limits, shielded)
 
     def _private_folders(self, contents: Mapping[str, Sequence[File]]) -> dict[str, Path]:
         folders = {place: self._folder / f"private-{next(_names)}" for place in contents}
         for place, folder in folders.items():
             folder.mkdir()
-            if place == TESTS_FOLDER and (self._folder / "image-tests").exists():
-                self._copy(self._folder / "image-tests", folder)
+            if place == TESTS_FOLDER and self._template.image_tests:
+                self._site.children.copy(self._template.image_tests, folder)
             folder.chmod(0o777)
             rootfs.write_files(folder, "/", contents[place])
         return folders

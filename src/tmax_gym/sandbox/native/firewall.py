@@ -7,6 +7,7 @@ from ipaddress import IPv4Address, IPv4Network
 
 import psutil
 
+NAME_SERVER = IPv4Address("169.254.1.1")  # pasta passes its queries on to the host's.
 _NOT_PUBLIC = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16"),
     *("172.16.0.0/12", "192.0.0.0/24", "192.168.0.0/16", "224.0.0.0/3"),
@@ -34,9 +35,7 @@ def closed_networks() -> list[IPv4Network]:
     return closed + sorted(mine for mine in own if not any(map(mine.subnet_of, closed)))
 
 
-def packet_filter(
-    name_server: IPv4Address, allowed: Sequence[IPv4Network], closed: Sequence[IPv4Network]
-) -> bytes:
+def packet_filter(allowed: Sequence[IPv4Network], closed: Sequence[IPv4Network]) -> bytes:
     """A classic BPF program for the frames that leave a sandbox.
 
     Routes alone would not do: a socket bound to the device, or a raw one, goes around them.
@@ -45,7 +44,7 @@ def packet_filter(
         *((_LOAD_HALF, 0, 0, _TYPE), (_JUMP_IF_EQUAL, 0, 1, _ARP), _PASS),
         *((_JUMP_IF_EQUAL, 1, 0, _IPV4), _DROP),
         # The name server's address is only good for port 53.
-        *((_LOAD_WORD, 0, 0, _DESTINATION), (_JUMP_IF_EQUAL, 0, 5, int(name_server))),
+        *((_LOAD_WORD, 0, 0, _DESTINATION), (_JUMP_IF_EQUAL, 0, 5, int(NAME_SERVER))),
         *((_LOAD_HEADER_LENGTH, 0, 0, _IP_HEADER), (_LOAD_HALF_AFTER_HEADER, 0, 0, _IP_HEADER + 2)),
         *((_JUMP_IF_EQUAL, 0, 1, 53), _PASS, _DROP),
     ]

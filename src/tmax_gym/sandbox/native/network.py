@@ -18,10 +18,10 @@ from tmax_gym.errors import SandboxError
 from tmax_gym.host import linux
 from tmax_gym.sandbox.native import firewall
 from tmax_gym.sandbox.native.children import Child
+from tmax_gym.sandbox.native.firewall import NAME_SERVER
 from tmax_gym.sandbox.native.netlink import Netlink
 from tmax_gym.sandbox.native.site import Site
 
-NAME_SERVER = IPv4Address("169.254.1.1")
 _GATEWAY, _ADDRESS = IPv4Address("169.254.1.2"), IPv4Address("10.0.2.100")
 _DEVICE, _MTU = "eth0", 65520
 _TUN_SET_DEVICE, _TUN_ATTACH_FILTER, _TAP_WITHOUT_HEADER = 0x400454CA, 0x401054D5, 0x1002
@@ -36,7 +36,7 @@ def _create_tap(main: int, allowed_networks: Sequence[str]) -> int:
     try:
         request = struct.pack("16sH22x", _DEVICE.encode(), _TAP_WITHOUT_HEADER)
         fcntl.ioctl(tap, _TUN_SET_DEVICE, request)
-        program = firewall.packet_filter(NAME_SERVER, allowed, closed)
+        program = firewall.packet_filter(allowed, closed)
         buffer = ctypes.create_string_buffer(program)
         reference = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
         fcntl.ioctl(tap, _TUN_ATTACH_FILTER, reference)

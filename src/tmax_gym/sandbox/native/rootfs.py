@@ -5,45 +5,63 @@ import os
 import posixpath
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from tmax_gym.host import linux
-from tmax_gym.sandbox.protocol import MAX_COLLECTED_BYTES, TESTS_FOLDER, VERIFIER_LOGS_FOLDER
+from tmax_gym.host.ids import available_ids
+from tmax_gym.sandbox.protocol import (
+    MAX_COLLECTED_BYTES,
+    SUPPORT_FOLDER,
+    TESTS_FOLDER,
+    VERIFIER_LOGS_FOLDER,
+)
 from tmax_gym.tasks.files import File
 
 HOSTNAME = "sandbox"
 PINNED_FOLDERS = (TESTS_FOLDER, "/logs", VERIFIER_LOGS_FOLDER)
+_MOUNT_POINTS = ("/dev", "/proc", "/sys", SUPPORT_FOLDER)
 _LOG_FOLDERS = (VERIFIER_LOGS_FOLDER, "/logs/agent", "/logs/artifacts")
 
 
-def mount_overlay(
-    folder: Path, store: Path, layers: Sequence[str], files: dict[str, str], rootless: bool
-) -> Path:
-    """Mount the image at `folder`/root, with `files` (by path) added. Changes this thread's cwd."""
-    upper, work, root = folder / "upper", folder / "work", folder / "root"
-    for path in (upper, work, root):
-        path.mkdir(parents=True)
-    # Made in the upper layer before mounting, where no link of the image's can redirect them.
-    parents = {str(parent) for name in files for parent in Path(name).parents[:-1]}
-    for name in sorted({*PINNED_FOLDERS, *_LOG_FOLDERS, *parents}):
-        _make_like_image(upper / name[1:], [store / layer / name[1:] for layer in layers])
-    for name in _LOG_FOLDERS:
-        (upper / name[1:]).chmod(0o777)
-    for name, text in files.items():
-        (upper / name[1:]).write_text(text)
-    # Short relative names, because the options must fit one page and cannot hold a comma.
-    os.chdir(store)
-    with opened(folder) as descriptor:
-        here = f"/proc/self/fd/{descriptor}"
-        options = f"lowerdir={':'.join(layers)},upperdir={here}/upper,workdir={here}/work,volatile"
-        options += ",userxattr" if rootless else ",index=off,metacopy=off"
-        linux.mount("overlay", root, "overlay", linux.MS_NODEV, options)
-    return root
+@dataclass(frozen=True)
+class Layers:
+    """An image's layers, under one of ours."""
+
+    top: Path
+    store: Path
+    of_image: Sequence[str]  # Topmost first, relative to `store`.
+
+    def fill_top(self, files: dict[str, str]) -> None:
+        """Make the mount points and `files` (by path) here, where no link can redirect them."""
+        parents = {str(parent) for name in files for parent in Path(name).parents[:-1]}
+        for name in sorted({*_MOUNT_POINTS, *PINNED_FOLDERS, *_LOG_FOLDERS, *parents}):
+            in_image = [self.store / layer / name[1:] for layer in self.of_image]
+            _make_like_image(self.top / name[1:], in_image)
+        for name in _LOG_FOLDERS:
+            (self.top / name[1:]).chmod(0o777)
+        for name, text in files.items():
+            (self.top / name[1:]).write_text(text)
+
+    def mount(self, root: Path, changes: Path | None = None) -> None:
+        """Writable if there is a folder for `changes`. Moves this thread to another folder."""
+        # Short names, because the options must fit one page and cannot hold a comma.
+        os.chdir(self.store)
+        with ExitStack() as cleanup:
+            top = f"/proc/self/fd/{cleanup.enter_context(opened(self.top))}"
+            options = f"lowerdir={':'.join([top, *self.of_image])}"
+            if changes:
+                for name in ("upper", "work"):
+                    (changes / name).mkdir()
+                here = f"/proc/self/fd/{cleanup.enter_context(opened(changes))}"
+                options += f",upperdir={here}/upper,workdir={here}/work,volatile"
+            options += ",index=off,metacopy=off" if available_ids().mode == "root" else ",userxattr"
+            linux.mount("overlay", root, "overlay", linux.MS_NODEV, options)
 
 
 def _make_like_image(folder: Path, in_layers: list[Path]) -> None:
-    """A folder in the upper layer hides the owner and mode of the image's, so copy those."""
+    """A folder in a higher layer hides the owner and mode of the image's, so copy those."""
     folder.mkdir()
     for path in in_layers:
         with suppress(OSError):

@@ -12,6 +12,7 @@ from tmax_gym.sandbox.native import cgroups
 from tmax_gym.sandbox.native.children import Children
 from tmax_gym.sandbox.native.crun import Crun
 from tmax_gym.sandbox.native.settings import Settings
+from tmax_gym.sandbox.native.templates import Templates
 
 _CGROUP_NOTE = "cgroups.json"
 
@@ -21,6 +22,8 @@ class Site:
     settings: Settings
     folder: Path
     in_memory: Path  # For small files that need no disk.
+    root: Path  # Where each sandbox's thread mounts its overlay, unseen by the others.
+    templates: Templates
     cgroup: cgroups.Parent | None
     children: Children
     crun: Crun
@@ -40,7 +43,11 @@ def open_site(settings: Settings) -> Iterator[Site]:
             cgroup = cgroups.create_parent(f"tmax-gym-{folder.name}", folder / _CGROUP_NOTE)
             crun = Crun(settings.tools, in_memory, children)
             rootless = available_ids().mode != "root"
-            yield Site(settings, folder, in_memory, cgroup, children, crun, rootless)
+            (root := folder / "root").mkdir()
+            templates = Templates(settings.records, folder, children)
+            yield Site(
+                settings, folder, in_memory, root, templates, cgroup, children, crun, rootless
+            )
         finally:
             with suppress(OSError):
                 linux.unmount(in_memory)
