@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,9 @@ STARTER = '[environment]\ndocker_image = "tmax-gym-starter"\n'
 PAY_IF_DONE = (
     "[ -e /done ] && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt"
 )
+
+# A shell's background jobs ignore SIGINT, and so would the programs that we test Ctrl-C on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
