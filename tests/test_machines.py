@@ -71,12 +71,11 @@ def test_root_without_cgroups(start, home):
     run(*hidden, *PYTEST, TESTS / "test_conformance.py", TMAX_GYM_TEST_HOME=str(home))
 
 
-def test_a_home_that_cannot_hold_an_overlay(home, tmp_path):
-    tools.find_tools()
-    # Our tools, seen through an overlay. A local disk of its own is at /var/tmp.
-    for name in ("upper", "work", "home", "disk"):
+def test_a_home_that_cannot_hold_an_overlay(tmp_path):
+    # The home is itself on an overlay. A local disk of the test's own is at /var/tmp.
+    for name in ("lower", "upper", "work", "home", "disk"):
         (tmp_path / name).mkdir()
-    options = f"lowerdir={home},upperdir={tmp_path}/upper,workdir={tmp_path}/work"
+    options = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
     mounts = f"mount -t overlay -o {options} none {tmp_path}/home"
     mounts += f"; mount --bind {tmp_path}/disk /var/tmp"
     result = run(*with_mounts(mounts), *CLI, "demo", "--json", TMAX_GYM_HOME=f"{tmp_path}/home")

@@ -35,7 +35,8 @@ class Tools:
 
 def find_tools() -> Tools:
     """Our own copies if we have them, else the system's if they will do, else install ours."""
-    pins = hashlib.sha256(" ".join(_PACKAGES).encode()).hexdigest()[:8]
+    # The programs find their libraries by absolute path, so a home that has moved needs new ones.
+    pins = hashlib.sha256(repr((_PACKAGES, str(paths.home()))).encode()).hexdigest()[:8]
     prefix = paths.home() / f"tools-{platform.machine()}-{pins}"
     complete = prefix / "complete"
     if not complete.exists():
