@@ -1,14 +1,11 @@
-"""Waits for descriptors, on any system, and past the 1,024 at which `select` stops on Linux."""
+"""Waits for a descriptor, on any system, and past the 1,024 at which `select` stops on Linux."""
 
 import selectors
-from collections.abc import Iterable
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-def ready(descriptors: Iterable[int], timeout: float, or_writable: bool = False) -> list[int]:
-    events = selectors.EVENT_READ | selectors.EVENT_WRITE * or_writable
+def await_readable_or_writable(descriptor: int, timeout: float) -> None:
     with _Selector() as selector:
-        for descriptor in descriptors:
-            selector.register(descriptor, events)
-        return [key.fd for key, _ in selector.select(timeout)]
+        selector.register(descriptor, selectors.EVENT_READ | selectors.EVENT_WRITE)
+        selector.select(timeout)

@@ -53,7 +53,17 @@ def close_backends() -> None:
         backend.close()
 
 
+def _allow_many_files() -> None:
+    """An env takes four descriptors, and the usual soft limit is 1,024."""
+    if sys.platform == "linux":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
 def _make(name: str) -> Backend:
+    _allow_many_files()
     if name == "docker":
         from tmax_gym.sandbox.docker.backend import DockerBackend
 

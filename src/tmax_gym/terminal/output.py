@@ -8,8 +8,7 @@ _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|[\]P^_][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
     r"|[ -/]{0,4}[0-~])"
 )
-_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-_ORDINARY_BYTES = bytes(byte for byte in range(256) if not _CONTROLS.match(chr(byte)))
+_CONTROLS = bytes({*range(32), 127} - {*b"\t\n\r"})
 _GAP = re.compile(r"\n\[\.\.\. (\d+) characters left out \.\.\.\]\n")
 _LONGEST_HELD_LINE = 1 << 16
 _LONGEST_ESCAPE = 2100
@@ -80,8 +79,9 @@ def as_text(data: bytes, max_chars: int = 2000) -> str:
 
 def _clean(text: str) -> str:
     text = text.replace("\r\n", "\n")
-    if text.encode().translate(None, _ORDINARY_BYTES):  # Many times faster than a search.
-        text = _CONTROLS.sub("", _ESCAPES.sub("", text))
+    if "\x1b" in text:
+        text = _ESCAPES.sub("", text)
+    text = text.encode().translate(None, _CONTROLS).decode()  # Many times faster than a pattern.
     if "\r" in text:  # A progress bar: keep what was drawn last.
         text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
     return text

@@ -82,7 +82,7 @@ class Stream:
                 raise StreamEndedError from None
             if not data or time.monotonic() > deadline:
                 return
-            polling.ready([self._descriptor], 0.1, or_writable=True)
+            polling.await_readable_or_writable(self._descriptor, 0.1)
             self._read(0)
             while self._unread and isinstance(part := self._unread[0], bytes):
                 sink(part)

@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tmax_gym.host import spawning
 from tmax_gym.sandbox.keeper import processes
 
 _REMEMBER_SECONDS = 60
 _GATHER_SECONDS = 0.03
-_RESET_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 @dataclass
@@ -24,10 +24,11 @@ class Child:
     exit_code: int | None = None  # Minus the signal, if one ended it.
     ended_at: float | None = None
     was_rigged: bool = False  # Something has set it up to be killed by the kernel.
+    _is_doomed: bool = False
 
     def look_for_rigging(self) -> None:
         """Its limits can still be read after its end, until it is reaped."""
-        if not self.ended.is_set():
+        if not (self._is_doomed or self.ended.is_set()):
             self.was_rigged = self.was_rigged or processes.is_rigged(self.pid)
 
     def record_end(self, when: float, code: int) -> None:
@@ -46,6 +47,7 @@ class Child:
 
     def kill(self) -> None:
         """Returns once it is gone."""
+        self._is_doomed = True
         if not self.ended.is_set():
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
@@ -64,18 +66,8 @@ class Children:
 
     def spawn(self, argv: Sequence[str | Path], descriptors: Mapping[int, int] = {}) -> Child:
         """The child has this thread's mounts and folder, and `descriptors` as {its: ours}."""
-        actions: list[tuple[object, ...]] = [
-            (os.POSIX_SPAWN_DUP2, ours, its) for its, ours in descriptors.items()
-        ]
-        actions += [
-            (os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0)
-            for number in (0, 1, 2)
-            if number not in descriptors
-        ]
         since = time.monotonic()
-        pid = os.posix_spawnp(
-            argv[0], tuple(argv), {}, file_actions=actions, setsigdef=_RESET_SIGNALS, setsigmask=()
-        )
+        pid = spawning.spawn(argv, descriptors)
         self._spawned.set()
         return self.adopt(pid, since)
 
