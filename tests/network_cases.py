@@ -1,8 +1,12 @@
 """test_machines.py runs these inside small_internet.py, so that they reach only our own servers."""
 
+import secrets
 import socket
+import tempfile
+from contextlib import ExitStack
 
 import pytest
+import traces
 from small_internet import HOST, LINK_LOCAL, NEIGHBOUR, PRIVATE, PUBLIC
 from support import descendants_named
 
@@ -55,6 +59,23 @@ def test_the_hosts_loopback_is_closed(start):
     assert probe(env, "127.0.0.1") == "ConnectionRefusedError"
     for gateway in ("169.254.1.1", "169.254.1.2"):
         assert probe(env, gateway, "around-tcp") != "hello"
+
+
+def test_a_sandbox_and_its_verifier_see_nothing_of_the_host(start, write_task, backend):
+    if backend.name == "native":
+        backend.close()  # The next keeper starts with all of it in place.
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        port = 20000 + secrets.randbelow(10000)  # It names files, which other runs could see.
+        (ours := traces.Traces(folder, port)).leave(cleanup)
+        ours.leave_key()
+        find = traces.command("find", folder, port)
+        task = write_task(test=f"{find}echo 1 >/logs/verifier/reward.txt")
+        env = start(task, network="public")
+        assert probe(env, PUBLIC) == "hello"
+        assert env.step(find)[0] == ""
+        _, reward, _, _, info = env.step(SUBMIT)
+        assert (reward, info["verifier_log"]) == (1, "")
 
 
 def test_allow_hosts_opens_only_what_it_lists(start):

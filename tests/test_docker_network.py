@@ -2,6 +2,7 @@
 
 import pytest
 from network_cases import (  # noqa: F401
+    test_a_sandbox_and_its_verifier_see_nothing_of_the_host,
     test_a_side_service_follows_the_mode_unless_it_names_a_network,
     test_allow_hosts_opens_only_what_it_lists,
     test_each_phase_has_its_own_mode,

@@ -1,0 +1,59 @@
+"""No sandbox sees another, or an earlier episode. network_cases.py does the same for the host."""
+
+import pytest
+import traces
+from support import BACKEND
+
+from tmax_gym import SUBMIT
+
+FIND, LEAVE = traces.command("find"), traces.command("leave")
+PAY = "echo 1 >/logs/verifier/reward.txt"
+
+# All that would differ in a namespace, terminal, mount or cgroup that has been used before.
+STATE = """exec 2>&1; cd /proc
+stty -a -F /dev/tty; ls -A /dev /dev/pts /dev/shm /dev/mqueue /tmp /run /tests /logs/*
+cat sys/kernel/hostname /etc/hosts
+cat sysvipc/* net/{tcp,udp,unix} 1/{limits,oom_score_adj}; grep -E 'Tcp|Udp|lo:' net/{snmp,dev}
+ps -o ni= 1; stat -c '%a %u' / /dev /dev/shm; find /dev -maxdepth 1 ! -newermt @9
+cd /sys/fs/cgroup; grep -hE '^(max|oom_kill) ' {,pids/}pids.events memory{.events,/*.oom_control}
+cat memory.peak memory/memory.max_usage_in_bytes 2>&- | awk '$1 > 45e6'"""
+SPOIL = """stty rows 7 intr ^A -F /dev/tty; exec {pty}<>/dev/ptmx; echo x >>/etc/hosts
+touch /dev/left /run/left /tests/left /logs/verifier/left; chmod 711 / /dev /dev/shm
+touch -d @7 /dev/full; echo 7 >/proc/1/oom_score_adj
+python3 -S -c 'import os, resource, time
+os.setpriority(0, 1, 7); resource.prlimit(1, resource.RLIMIT_NOFILE, (77, 77))
+x = b"x" * (99 << 20); time.sleep(99)'"""
+
+
+def test_a_sandbox_and_its_verifier_see_nothing_of_another(start, write_task):
+    other, env = start(), start(write_task(test=FIND + PAY))
+    other.step(LEAVE)
+    assert set(other.step(FIND)[0].split()) == traces.KINDS
+    assert env.step(FIND)[0] == ""
+    _, reward, _, _, info = env.step(SUBMIT)
+    assert (reward, info["verifier_log"]) == (1, "")
+
+
+@pytest.mark.parametrize("network", ["none", "public"][: 1 + (BACKEND == "native")])
+def test_nothing_carries_from_one_episode_to_the_next(start, write_task, network):
+    """Every episode leaves traces, since what is prepared ahead may come round again late."""
+    verifier = f"({FIND}) | grep . || ({LEAVE})\nls -A /tests /logs/verifier >&2; : >/tests/ours\n"
+    task = write_task(test=verifier + PAY)
+    env = start(task, spare=True, network=network, limits={"memory_mb": 48})
+    assert env.step("find /proc/sys /sys/fs/cgroup -type f -writable")[0] == ""
+    fresh = env.step(f"({STATE})")[0]
+    for number in range(6 if BACKEND == "native" else 2):
+        assert env.step(f"({STATE})")[0] == fresh
+        assert env.step(FIND)[0] == ""
+        if number % 2 == 0:  # Else the verifier leaves them.
+            env.step(LEAVE + FIND)
+            assert env.step(SPOIL)[4]["limit_hit"] == "memory"
+            assert env.step(f"({STATE})")[0] != fresh
+        _, reward, _, _, info = env.step(SUBMIT)
+        assert (
+            set(info["verifier_log"].split()) & traces.KINDS == (set(), traces.KINDS)[~number % 2]
+        )
+        assert reward == 1 and not {"ours", "left"} & set(info["verifier_log"].split())
+        if number % 2:
+            assert info["limit_hit"] == "" and info["peak_ram_mb"] < 40
+        env.reset()
