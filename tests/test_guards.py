@@ -1,12 +1,17 @@
 """No sandbox sees another, or an earlier episode. network_cases.py does the same for the host."""
 
+import platform
+import time
+from pathlib import Path
+
 import pytest
 import traces
-from support import BACKEND
+from support import BACKEND, descendants_named, running, wait_until
 
 from tmax_gym import SUBMIT
 
 FIND, LEAVE = traces.command("find"), traces.command("leave")
+PTRACE = 101 if platform.machine() == "x86_64" else 117
 PAY = "echo 1 >/logs/verifier/reward.txt"
 
 # All that would differ in a namespace, terminal, mount or cgroup that has been used before.
@@ -57,3 +62,26 @@ def test_nothing_carries_from_one_episode_to_the_next(start, write_task, network
         if number % 2:
             assert info["limit_hit"] == "" and info["peak_ram_mb"] < 40
         env.reset()
+
+
+@pytest.mark.only_on("native")
+def test_a_sandbox_that_wakes_by_itself_meets_its_limits(start):
+    """The first to doze looks out for the others, and passes that on when it goes."""
+    first, env = start(), start(limits={"disk_mb": 8})
+    env.step("mkfifo /bell; (: </bell; head -c 5M /dev/zero | tee /a >/b) &")
+    env.step("sleep 1234 &")
+    (witness,) = wait_until(lambda: descendants_named("sleep 1234"))
+    time.sleep(1)
+    first.close()
+    Path(f"/proc/{witness.pid}/root/bell").write_text("")
+    wait_until(lambda: not running([witness]))
+
+
+@pytest.mark.only_on("native")
+def test_a_debugger_can_have_any_process_but_pid_1(start):
+    script = f"""import ctypes, subprocess
+seize = lambda pid: ctypes.CDLL(None).syscall({PTRACE}, 0x4206, ctypes.c_long(pid), None, 1 << 20)
+print(seize(1), seize(2**32 + 1), seize(subprocess.Popen(["sleep", "99"]).pid))"""
+    env = start()
+    assert env.step(f"python3 -S -c '{script}'")[0] == "-1 -1 0\n"  # As it ends, it kills them.
+    assert env.step(f"touch /done; {SUBMIT}")[1] == 1

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import psutil
 
+from tmax_gym.host import linux
 from tmax_gym.host.ids import available_ids
 from tmax_gym.sandbox.keeper import processes
 from tmax_gym.sandbox.protocol import Enforcement, LimitName
@@ -18,6 +19,8 @@ from tmax_gym.tasks.model import Limits
 
 # Lets the verifier, or a timeout, start in a sandbox whose agent used up its processes.
 SPARE_PROCESSES = 512
+_PID_MAX = Path("/proc/sys/kernel/pid_max")
+_PIDS_USED_ONCE, _LEAST_PIDS_PER_CPU = 300, 8
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,9 @@ class SampledLimiter:
         self._memory = limits.memory_mb << 20
         self._processes = limits.processes
         self._peak = self._memory_kills = self._refused_forks = 0
-        self._ended_main = False
+        self._ended_main = self._has_started = False
         self._is_root = available_ids().mode == "root"
-        with suppress(OSError):  # Root's only guard against a fork bomb is to get ahead of it.
+        with suppress(OSError):  # To get ahead of a fork bomb, where no rlimit binds.
             os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
             os.setpriority(os.PRIO_PROCESS, 0, -20)
 
@@ -83,19 +86,18 @@ class SampledLimiter:
             with suppress(OSError, ValueError):
                 resource.prlimit(pid, resource.RLIMIT_NPROC, (self._processes, self._processes))
 
+        if self._is_root and not self._has_started:
+            _limit_pids(root, self._processes + SPARE_PROCESSES)
+        self._has_started = True
         limit(root)  # First, so that a child is either listed next or inherits it.
         for pid in processes.family([root]):
             limit(pid)
 
     def activity(self, roots: Sequence[int]) -> object:
-        seen = []
         if self._stop_fork_bomb(roots):
-            return object()
-        for pid in processes.family(roots):
-            with suppress(psutil.Error):
-                process = psutil.Process(pid)
-                seen.append((pid, process.cpu_times(), process.num_ctx_switches()))
-        return seen
+            return object() if roots else None
+        readings = processes.CpuClocks(processes.family(roots)).readings
+        return object() if readings is None else readings
 
     def cpu_seconds(self, roots: Sequence[int]) -> float:
         total = 0.0
@@ -138,3 +140,22 @@ class SampledLimiter:
             self._refused_forks += not self._ended_main
             self._ended_main = True
         return self._ended_main
+
+
+def _limit_pids(main: int, count: int) -> None:
+    """The one bound that the kernel puts on root's forks without a cgroup: it runs out of pids."""
+    highest = max(count + _PIDS_USED_ONCE, _LEAST_PIDS_PER_CPU * os.sysconf("SC_NPROCESSORS_CONF"))
+    # Before Linux 6.14 it would find the same file as we do, which is the whole machine's.
+    ours = "/proc/self/fd/0"
+    script = f"[ -e {ours} ] && [ ! {ours} -ef {_PID_MAX} ] && echo {highest} 2>&- >{_PID_MAX}"
+
+    def write_from_inside() -> None:
+        with _PID_MAX.open() as file:
+            linux.join_namespace(main, "pid")
+            as_input = [(os.POSIX_SPAWN_DUP2, file.fileno(), 0)]
+            writer = os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=as_input)
+        os.waitid(os.P_PID, writer, os.WEXITED | os.WNOWAIT)
+
+    with suppress(OSError, psutil.Error):
+        if psutil.Process(main).ppid() == os.getpid():  # So what reaps it will reap the writer.
+            linux.in_passing_thread(write_from_inside)

@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tmax_gym.sandbox.keeper import disk, processes
+from tmax_gym.sandbox.keeper.dozing import IDLE_SECONDS
 from tmax_gym.sandbox.keeper.limiter import Limiter, Reading
 from tmax_gym.sandbox.keeper.site import Site
 from tmax_gym.sandbox.keeper.starvation import Starvation
 from tmax_gym.sandbox.protocol import LimitName, Usage
 from tmax_gym.tasks.model import Limits
 
-_BUSY_SECONDS, _IDLE_SECONDS, _DISK_SECONDS = 0.05, 0.2, 0.25
+_BUSY_SECONDS, _DISK_SECONDS = 0.05, 0.25
 _DISK_TIME_SHARE = 0.1  # Of one core, however many files the sandbox has made.
 _MB = 1 << 20
 _GRADING_ROOM = 256 * _MB  # What the verifier may still write once the disk limit is hit.
@@ -51,7 +52,15 @@ class Meter:
             self._disk_is_stale = True
         if self._disk_is_stale:
             self._read_disk(roots, max(_DISK_SECONDS, self._disk_cost / _DISK_TIME_SHARE))
-        self.due = time.monotonic() + (_BUSY_SECONDS if self.is_busy else _IDLE_SECONDS)
+        self.due = time.monotonic() + (_BUSY_SECONDS if self.is_busy else IDLE_SECONDS)
+
+    def at_rest(self, roots: Sequence[int]) -> processes.CpuClocks | None:
+        """If the last tick left nothing to measure: no other is needed until these have moved."""
+        if self.is_busy or self._disk_is_stale or self.starvation.is_awake:
+            return None
+        clocks = processes.CpuClocks(processes.family(roots))
+        # Had it run meanwhile, they could lack a new process.
+        return clocks if self._limiter.activity(roots) == self._activity else None
 
     def usage(self, roots: Sequence[int], exact: bool) -> Usage:
         self._read_memory(roots)

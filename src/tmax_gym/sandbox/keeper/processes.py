@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,6 +19,24 @@ def family(roots: Iterable[int]) -> list[int]:
             for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
                 found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
     return found
+
+
+class CpuClocks:
+    """How long each of some processes has run so far, to the nanosecond."""
+
+    def __init__(self, pids: Iterable[int]) -> None:
+        self._clocks = [~pid << 3 | 2 for pid in pids]  # As clock_getcpuclockid() gives them.
+        self.readings = self._read()
+
+    def have_moved(self) -> bool:
+        """Also if one of them has ended."""
+        return self.readings is None or self._read() != self.readings
+
+    def _read(self) -> list[int] | None:
+        try:
+            return list(map(time.clock_gettime_ns, self._clocks))
+        except OSError:
+            return None
 
 
 def count(main: int) -> int:

@@ -15,9 +15,10 @@ _REFUSED_BY_DOCKER = """
     open_tree_attr perf_event_open pidfd_getfd pivot_root reboot request_key set_mempolicy
     setdomainname sethostname setns settimeofday signal syslog umount umount2 unshare userfaultfd
 """.split()  # noqa: SIM905
-_DECIDED_HERE = {"clone", "clone3", "socket"}
+_DECIDED_HERE = {"clone", "clone3", "ptrace", "socket"}
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _AF_ALG = 38  # Docker refuses it and AF_VSOCK. No family after them is of use in a sandbox.
+_PID_BITS, _PTRACE_TRACEME = 22, 0
 _ARCHITECTURES = {
     "x86_64": ("amd64", ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86"]),
     "aarch64": ("arm64", ["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"]),
@@ -36,8 +37,12 @@ def seccomp_settings(base_profile: Path) -> dict[str, Any]:
         if names and applies and granted and rule["action"] == "SCMP_ACT_ALLOW":
             rules.append({"names": names, "action": rule["action"], "args": rule.get("args") or []})
     rules += [
-        _first_argument("clone", "MASKED_EQ", _NEW_NAMESPACE_FLAGS),
-        _first_argument("socket", "LT", _AF_ALG),
+        _allow("clone", 0, "MASKED_EQ", _NEW_NAMESPACE_FLAGS),
+        _allow("socket", 0, "LT", _AF_ALG),
+        # A debugger could kill PID 1 in a way that looks like a fault of the machine. "Not 1" would
+        # let 2**32 + 1 through, which the kernel reads as 1, so ask for one of the other bits.
+        *(_allow("ptrace", 1, "MASKED_EQ", 1 << bit, 1 << bit) for bit in range(1, _PID_BITS)),
+        _allow("ptrace", 0, "EQ", _PTRACE_TRACEME),
     ]
     # ENOSYS makes libc fall back from new calls, such as clone3, whose flags we cannot see.
     return {
@@ -48,6 +53,6 @@ def seccomp_settings(base_profile: Path) -> dict[str, Any]:
     }
 
 
-def _first_argument(name: str, comparison: str, value: int) -> dict[str, Any]:
-    condition = {"index": 0, "op": f"SCMP_CMP_{comparison}", "value": value, "valueTwo": 0}
+def _allow(name: str, index: int, test: str, value: int, masked: int = 0) -> dict[str, Any]:
+    condition = {"index": index, "op": f"SCMP_CMP_{test}", "value": value, "valueTwo": masked}
     return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [condition]}

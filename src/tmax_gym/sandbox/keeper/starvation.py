@@ -20,20 +20,24 @@ class Starvation:
         self._limiter, self._share = limiter, min(cpus or 1, 1)
         self._sampled_at, self._used = time.monotonic(), 0.0
         self._priority = max(0, os.getpriority(os.PRIO_PROCESS, os.getpid()))
-        self._is_awake = False
+        self.is_awake = False
         self.seconds = 0.0
 
     def sample(self, roots: Sequence[int], has_run: bool) -> None:
-        self._is_awake |= has_run
+        self.is_awake |= has_run
         if (passed := time.monotonic() - self._sampled_at) < _SAMPLE_SECONDS:
             return
         self._sampled_at += passed
-        if self._is_awake:  # An idle sandbox costs nothing.
+        if self.is_awake:  # An idle sandbox costs nothing.
             before, self._used = self._used, self._limiter.cpu_seconds(roots)
             unused = passed - max(0, self._used - before) / self._share
             newest = processes.family(roots)[-_MOST_PROCESSES:] if unused > 0.2 * passed else []
-            self._is_awake = any(map(self._wants_cpu, newest))
-            self.seconds += unused * self._is_awake
+            self.is_awake = any(map(self._wants_cpu, newest))
+            self.seconds += unused * self.is_awake
+
+    def skip(self) -> None:
+        """After an idle spell without samples, in which it lost nothing."""
+        self._sampled_at = max(self._sampled_at, time.monotonic() - _SAMPLE_SECONDS)
 
     def _wants_cpu(self, pid: int) -> bool:
         """One that has lowered its own priority has chosen to wait."""

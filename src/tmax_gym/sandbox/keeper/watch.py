@@ -1,7 +1,6 @@
 """Looks after a running sandbox, and tells its own doing from the machine's faults."""
 
 import os
-import select
 import signal
 import time
 from collections.abc import Sequence
@@ -10,10 +9,13 @@ from dataclasses import replace
 from tmax_gym.errors import SandboxError
 from tmax_gym.sandbox.keeper import processes
 from tmax_gym.sandbox.keeper.children import Child
+from tmax_gym.sandbox.keeper.dozing import Dormitory, poll
 from tmax_gym.sandbox.keeper.meter import Meter
 from tmax_gym.sandbox.keeper.network import Network
 from tmax_gym.sandbox.kept import KilledError
 from tmax_gym.sandbox.protocol import Usage
+
+_dormitory = Dormitory()
 
 
 def read_pipe(pipe: int) -> bytes | None:
@@ -33,14 +35,15 @@ class Watch:
 
     def wait(self, descriptors: Sequence[int], deadline: float) -> set[int]:
         """Sample and serve the network until the deadline, the channel or a descriptor is due."""
-        meter = self._meter
+        meter, at_rest = self._meter, None
         while True:
             tap = self.network.waiting_on if self.network else None
-            poller = select.poll()
-            for descriptor in filter(None, (self.channel, tap, *descriptors, *self.unwanted)):
-                poller.register(descriptor, select.POLLIN)
-            pause = max(0, min(deadline, meter.due) - time.monotonic())
-            ready = {descriptor for descriptor, _ in poller.poll(pause * 1000)}
+            watched = filter(None, (self.channel, tap, *descriptors, *self.unwanted))
+            if at_rest:
+                ready, at_rest = _dormitory.doze(at_rest, watched, deadline), None
+                meter.starvation.skip()
+            else:
+                ready = poll(watched, min(deadline, meter.due))
             for pipe in ready & self.unwanted:
                 ready.remove(pipe)
                 if read_pipe(pipe) is None:
@@ -48,9 +51,10 @@ class Watch:
                     os.close(pipe)
             try:
                 if time.monotonic() >= meter.due:
-                    meter.tick(self.roots())
+                    meter.tick(roots := self.roots())
                     if meter.is_busy:
                         self.main.look_for_rigging()
+                    at_rest = None if ready else meter.at_rest(roots)
                 if self.network and tap in ready:
                     ready.remove(tap)
                     self.network.connect()
