@@ -25,6 +25,11 @@ SUITES = ("conformance", "guards", "users", "limits", "cleanup", "grading", "tri
 TESTS = [*(f"tests/test_{name}.py" for name in SUITES), "tests/network_cases.py"]
 PACKAGES = "linux-image-cloud-amd64 systemd-sysv udev dbus dbus-user-session libpam-systemd uidmap"
 PACKAGES += " python3 iproute2 procps gcc libc6-dev"
+KVM = "-accel kvm -cpu host -smp 2"
+# The guest's clock counts instructions, so no timeout depends on how slow or busy the host is.
+EMULATION = "-accel tcg -cpu Nehalem -icount shift=0"
+# With random addresses, the emulator would translate each program anew every time that it starts.
+KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps"
 SITE = "usr/local/lib/python3.11/dist-packages"
 SERVICE = f"""[Unit]
 After=multi-user.target
@@ -118,14 +123,10 @@ def share(checkout, users, arguments):
 
 def boot(system, shared, kvm):
     """Shows and yields the lines that the guest prints."""
-    processor = ["-accel", "kvm", "-cpu", "host"] if kvm else ["-accel", "tcg", "-cpu", "Nehalem"]
-    command = ["qemu-system-x86_64", *processor, "-smp", "2", "-m", "4G"]
+    command = ["qemu-system-x86_64", "-m", "4G", *(KVM if kvm else EMULATION).split()]
     command += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
     command += ["-kernel", system / "vmlinuz", "-initrd", system / "initrd.img"]
-    command += [
-        "-append",
-        "root=/dev/vda rw console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off",
-    ]
+    command += ["-append", KERNEL_OPTIONS]
     for disk in (system / "disk", shared):
         command += ["-drive", f"file={disk},format=raw,if=virtio,snapshot=on"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}

@@ -54,7 +54,7 @@ def test_sandboxes_work_for_an_ordinary_user(user):
     files = [
         "conformance",
         "users",
-        *["limits", "grading", "tricks", "honest_rewards", "cleanup", "compose"]
+        *["limits", "grading", "tricks", "guards", "honest_rewards", "cleanup", "compose"]
         * ("subordinate" in user),
     ]
     tests = (TESTS / f"test_{name}.py" for name in files)
@@ -72,10 +72,30 @@ def test_the_network_for_an_ordinary_user(user):
     run(*SMALL_INTERNET, *user, *PYTEST, TESTS / "network_cases.py")
 
 
+FORKS_BESIDE_A_STALLED_KEEPER = """import os, psutil
+from contextlib import ExitStack
+from tmax_gym.sandbox import backends, conformance
+from tmax_gym.tasks.model import Limits
+threads = "import _thread as t, time; [t.start_new(time.sleep, (99,)) for _ in range(5000)]"
+with ExitStack() as cleanup:
+    bench = conformance.Bench(backends.get_backend("native"), cleanup)
+    sandbox = bench.start(limits=Limits(processes=64))
+    (keeper,) = psutil.Process().children()[0].children()
+    keeper.suspend()
+    cleanup.callback(keeper.resume)
+    os.write(sandbox.terminal, f"python3 -Sc '{threads}'; echo $?.\\n".encode())
+    print(conformance.read_until(sandbox, ".\\r"))"""
+
+
 def test_root_without_cgroups(start, home):
     start()
+    pid_max = Path("/proc/sys/kernel/pid_max").read_text()
     hidden = with_mounts("mount -t tmpfs none /sys/fs/cgroup")
     assert "memory sampled" in run(*hidden, *CLI, "doctor")
+    assert Path("/proc/sys/kernel/pid_max").read_text() == pid_max
+    if tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 14):
+        shown = run(*hidden, sys.executable, "-c", FORKS_BESIDE_A_STALLED_KEEPER)
+        assert "can't start new thread" in shown
     # On a busy machine it gets far before it is stopped, and stalls every other test meanwhile.
     choice = [] if ALL_CASES else ["-k", "not fork_bomb"]
     run(*hidden, *PYTEST, *choice, TESTS / "test_conformance.py", TMAX_GYM_TEST_HOME=str(home))
