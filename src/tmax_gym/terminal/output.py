@@ -5,8 +5,8 @@ import re
 
 # Escape sequences: control (colours, cursor), string (titles, links), and the short ones.
 _ESCAPES = re.compile(
-    r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|[\]P^_][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
-    r"|[ -/]{0,4}[0-~])"
+    rb"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|[\]P^_][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"
+    rb"|[ -/]{0,4}[0-~])"
 )
 _CONTROLS = bytes({*range(32), 127} - {*b"\t\n\r"})
 _GAP = re.compile(r"\n\[\.\.\. (\d+) characters left out \.\.\.\]\n")
@@ -21,13 +21,13 @@ class Output:
         self.saw_marker = False
         self._max_chars, self._marker = max_chars, marker
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._line = ""  # Held back, because a carriage return may yet overwrite it.
+        self._line = b""  # Held back, because a carriage return may yet overwrite it.
         self._head = self._tail = ""
         self._count = 0
         self._at_line_start = True
 
     def feed(self, data: bytes) -> None:
-        lines, newline, self._line = (self._line + self._decoder.decode(data)).rpartition("\n")
+        lines, newline, self._line = (self._line + data).rpartition(b"\n")
         if newline:
             self._keep(_clean(lines + newline))
         if len(self._line) > _LONGEST_HELD_LINE:
@@ -35,7 +35,7 @@ class Output:
 
     def text(self) -> str:
         """Call once, after the last `feed`."""
-        self._keep(_clean(self._line + self._decoder.decode(b"", final=True)))
+        self._keep(_clean(self._line), is_last=True)
         if self._count <= self._max_chars:
             return self._head
         head = self._head[: (self._max_chars + 1) // 2]
@@ -43,16 +43,16 @@ class Output:
         return f"{head}\n[... {self._count - self._max_chars} characters left out ...]\n{tail}"
 
     def _shorten_line(self) -> None:
-        escape = self._line.find("\x1b", -_LONGEST_ESCAPE)
-        cut = escape if escape >= 0 else len(self._line.rstrip("\r"))
+        escape = self._line.find(b"\x1b", -_LONGEST_ESCAPE)
+        cut = escape if escape >= 0 else len(self._line.rstrip(b"\r"))
         settled, rest = _clean(self._line[:cut]), self._line[cut:][:_LONGEST_ESCAPE]
         if len(settled) > _LONGEST_HELD_LINE // 2:
             self._keep(settled)
-            settled = ""
+            settled = b""
         self._line = settled + rest
 
-    def _keep(self, text: str) -> None:
-        if not text:
+    def _keep(self, data: bytes, is_last: bool = False) -> None:
+        if not (text := self._decoder.decode(data, is_last)):
             return
         if self._marker and self._marker in text:
             lines = text.split("\n")[0 if self._at_line_start else 1 :]
@@ -77,11 +77,11 @@ def as_text(data: bytes, max_chars: int = 2000) -> str:
     return output.text()
 
 
-def _clean(text: str) -> str:
-    text = text.replace("\r\n", "\n")
-    if "\x1b" in text:
-        text = _ESCAPES.sub("", text)
-    text = text.encode().translate(None, _CONTROLS).decode()  # Many times faster than a pattern.
-    if "\r" in text:  # A progress bar: keep what was drawn last.
-        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return text
+def _clean(data: bytes) -> bytes:
+    data = data.replace(b"\r\n", b"\n")
+    if b"\x1b" in data:
+        data = _ESCAPES.sub(b"", data)
+    data = data.translate(None, _CONTROLS)
+    if b"\r" in data:  # A progress bar: keep what was drawn last.
+        data = b"\n".join([line.rstrip(b"\r").rpartition(b"\r")[2] for line in data.split(b"\n")])
+    return data
