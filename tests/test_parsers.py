@@ -15,7 +15,7 @@ from tmax_gym.grading.reward import (
     read_rewards,
 )
 from tmax_gym.tasks.config import read_config
-from tmax_gym.terminal.framing import Report, Splitter, frame
+from tmax_gym.terminal.framing import Report, Splitter, escape
 from tmax_gym.terminal.output import Output
 
 PIECES = [
@@ -98,7 +98,7 @@ def test_reports_are_found_wherever_the_stream_is_cut(pairs, size):
 
 @given(st.binary())
 def test_a_frame_is_printable_and_loses_only_nul(data):
-    payload = frame("A1", data).removeprefix(b"\x1eA1\x1e").removesuffix(b"\x1f")
+    payload = escape(data)
     assert all(32 <= byte < 127 for byte in payload)
     assert payload.decode("unicode_escape").encode("latin-1") == data.replace(b"\0", b"")
 

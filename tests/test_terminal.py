@@ -80,6 +80,14 @@ def test_a_long_heredoc_arrives_whole(env):
     assert output.split()[0] == hashlib.sha256(text.encode()).hexdigest()
 
 
+@pytest.mark.parametrize(
+    "spoil", ["mkdir /dev/.tmax-command", "cat /dev/zero >/dev/ballast", "umask 777; IFS=x"]
+)
+def test_a_long_command_arrives_whatever_became_of_its_file(start, spoil):
+    run(env := start(), spoil)
+    assert run(env, f'y={"x" * 20_000}; echo "${{#y}}"') == ("20000\n", 0)
+
+
 def test_a_long_line_arrives_whole(env):
     assert run(env, f"set -a; y={'a' * 200_000}; echo ${{#y}}; unset y; env true") == (
         "200000\n",

@@ -5,6 +5,7 @@ import random
 import re
 from dataclasses import dataclass
 
+IN_FILE = b"\\F"  # Stands for a command that is in a file. `escape` never gives it.
 _START = b"\x1etmax;"
 _MAX_REPORT_BYTES = 8192
 _REPORT = re.compile(rb"\x1etmax;(\w{1,32});(\d{1,3});(\d{1,10});([^\x1e\x1f]{0,8000})\x1f")
@@ -24,9 +25,12 @@ class Report:
     folder: str
 
 
-def frame(tag: str, data: bytes) -> bytes:
-    """`data` in printable ASCII, which no terminal setting alters, for bash's `printf %b`."""
-    escaped = data.replace(b"\0", b"").decode("latin-1").encode("unicode_escape")
+def escape(data: bytes) -> bytes:
+    """In printable ASCII, which no terminal setting alters, for bash's `printf %b`."""
+    return data.replace(b"\0", b"").decode("latin-1").encode("unicode_escape")
+
+
+def frame(tag: str, escaped: bytes) -> bytes:
     return b"\x1e%b\x1e%b\x1f" % (tag.encode(), escaped)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.sandbox.protocol import Sandbox
-from tmax_gym.terminal.framing import frame
+from tmax_gym.terminal.framing import escape, frame
 from tmax_gym.terminal.output import Output
 from tmax_gym.terminal.stream import Stream, StreamEndedError, discard
 
@@ -74,7 +74,8 @@ class Session(ABC):
         self._exited = False
         for _ in range(3):  # A background job may be killing shells, and then stop.
             deadline = time.monotonic() + 30
-            self._stream.send(frame(request, os.fsencode(self._stream.folder)), deadline, discard)
+            folder = escape(os.fsencode(self._stream.folder))
+            self._stream.send(frame(request, folder), deadline, discard)
             report = self._stream.until({"new", "exit"}, deadline, discard)
             if report is None:
                 break

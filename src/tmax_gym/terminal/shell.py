@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from tmax_gym.errors import SandboxError
 from tmax_gym.sandbox.protocol import SUPPORT_FOLDER, Process, Sandbox, Wait
 from tmax_gym.tasks.files import File
-from tmax_gym.terminal.framing import Report, frame, new_tag
+from tmax_gym.terminal.framing import IN_FILE, Report, escape, frame, new_tag
 from tmax_gym.terminal.output import Output
 from tmax_gym.terminal.session import Session
 from tmax_gym.terminal.stream import StreamEndedError, discard
 
 TIMED_OUT, KILLED = 124, 137
+_LONG_COMMAND_BYTES = 600  # Bash reads a terminal a byte at a time, and a file in blocks.
 # (How far interrupt.bash goes, seconds to wait for the shell) for each try at stopping a command.
 _INTERRUPTS = (("command", 0.3), ("group", 1.0), ("group", 3.0), ("shell", 10.0))
 
@@ -77,9 +80,14 @@ class Shell(Session):
     def _begin(self, command: str, deadline: float) -> None:
         nonce = new_tag()
         self._end_tags = {nonce, "exit"}
-        self._stream.send(
-            frame(nonce, command.encode(errors="surrogatepass")), deadline, self._take
-        )
+        escaped = escape(command.encode(errors="surrogatepass"))
+        if len(escaped) > _LONG_COMMAND_BYTES:
+            with suppress(
+                SandboxError
+            ):  # The agent can fill that folder. The terminal still works.
+                self.sandbox.put("/dev", [File(".tmax-command", escaped + b"\n")])
+                escaped = IN_FILE
+        self._stream.send(frame(nonce, escaped), deadline, self._take)
 
     def _interrupt(self) -> Report:
         for reach, seconds in _INTERRUPTS:
