@@ -1,5 +1,8 @@
 """Side services, on real sandboxes. test_compose_files.py is about reading the file."""
 
+import gc
+import weakref
+
 import pytest
 from support import BACKEND, wait_until
 
@@ -39,6 +42,17 @@ def test_without_a_network_services_share_a_loopback_as_in_harbor(start, compose
     env = start(compose(f"services:\n  a:\n    {SERVER}", toml=""))
     assert env.step(f"{FETCH}; fetch localhost; fetch a")[0] == "a\na\n"
     assert env.step("grep -c eth0 /proc/net/dev")[0] == "0\n"
+
+
+def test_a_closed_env_lets_go_of_its_services_without_a_garbage_search(start, compose):
+    env = start(compose(f"services:\n  a:\n    {IMAGE}\n    command: sleep 999", toml=""))
+    stack = weakref.ref(env._episode._stack)
+    gc.disable()  # Until it goes, its images cannot be evicted.
+    try:
+        env.close()
+        assert stack() is None
+    finally:
+        gc.enable()
 
 
 def test_networks_keep_services_apart(start, compose):

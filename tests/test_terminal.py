@@ -327,3 +327,13 @@ def test_many_open_files_in_the_caller(start):
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+@pytest.mark.only_on("native")
+def test_envs_get_more_descriptors_than_the_soft_limit_allows(python, write_task):
+    script = """import resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (24, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+from tmax_gym.envs.env import TerminalEnv
+envs = [TerminalEnv(sys.argv[1]) for _ in range(12)]
+print(*(env.reset() and env.step("printf x")[0] for env in envs), sep="")"""
+    assert python(script, write_task()).communicate()[0] == "x" * 12 + "\n"

@@ -3,8 +3,9 @@
 import secrets
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from tmax_gym.errors import TaskError
 from tmax_gym.sandbox.patience import Patience
@@ -24,12 +25,25 @@ class ShellSettings:
     max_output_chars: int = 10_000
 
 
+@dataclass
+class _Starter:
+    """Apart from the stack, so that a service which restarts itself does not keep that alive."""
+
+    blueprint: Blueprint
+    way_out: bool
+    group: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def start(self, service: str, **changes: Any) -> Sandbox:
+        spec = self.blueprint.parts[service].spec_in(self.group, self.way_out)
+        return self.blueprint.backend.start(replace(spec, **changes))
+
+
 class Stack:
     """Making one returns once every service is up and healthy. Else it raises, and leaves none."""
 
     def __init__(self, blueprint: Blueprint, shell: ShellSettings) -> None:
-        self.blueprint, self._group = blueprint, secrets.token_hex(8)
-        self._way_out = blueprint.environment.network
+        self.blueprint = blueprint
+        self._starter = _Starter(blueprint, blueprint.environment.network)
         self._sides: dict[str, SideService] = {}
         self._final_usage: Usage | None = None
         self.terminal = self._start_main(shell)
@@ -42,7 +56,7 @@ class Stack:
 
     @property
     def has_network(self) -> bool:
-        return self.blueprint.parts[MAIN].has_way_out(self._way_out)
+        return self.blueprint.parts[MAIN].has_way_out(self._starter.way_out)
 
     def sandbox(self, service: str) -> Sandbox:
         return self.main if service == MAIN else self._sides[service].sandbox
@@ -50,8 +64,8 @@ class Stack:
     def set_network(self, way_out: bool | None) -> None:
         """For a phase of the episode. None means the environment's own mode."""
         way_out = self.blueprint.environment.network if way_out is None else way_out
-        if way_out != self._way_out:
-            self._way_out = way_out
+        if way_out != self._starter.way_out:
+            self._starter.way_out = way_out
             for name, part in self.blueprint.parts.items():
                 self.sandbox(name).set_network(part.has_way_out(way_out))
 
@@ -96,11 +110,8 @@ class Stack:
 
     def _start_main(self, shell: ShellSettings) -> modes.Terminal:
         main = modes.main_process(shell.mode, shell.process)
-        spec = self.blueprint.parts[MAIN].spec_in(self._group, self._way_out)
         try:
-            sandbox = self.blueprint.backend.start(
-                replace(spec, main=main, support_files=support_files())
-            )
+            sandbox = self._starter.start(MAIN, main=main, support_files=support_files())
         except TaskError as error:
             if "executable file" in str(error):
                 raise TaskError(
@@ -127,17 +138,13 @@ class Stack:
             if name == MAIN:
                 start_entrypoint(self.main, part.spec.main)
             else:
-                self._sides[name] = SideService(part.service, partial(self._start_side, name))
+                self._sides[name] = SideService(part.service, partial(self._starter.start, name))
         for name in blueprint.parts:
             self._await_health(name, healthy)
         if check := blueprint.environment.health_check:
             await_health(lambda: self.main, blueprint.settings(), check, blueprint.label)
         for side in self._sides.values():
             side.await_settled()
-
-    def _start_side(self, name: str) -> Sandbox:
-        spec = self.blueprint.parts[name].spec_in(self._group, self._way_out)
-        return self.blueprint.backend.start(spec)
 
     def _await_health(self, name: str, healthy: set[str]) -> None:
         part = self.blueprint.parts[name]

@@ -1,12 +1,13 @@
 """Starts one sandbox with crun, on an overlay of its image."""
 
+import errno
 import os
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tmax_gym.errors import TaskError
+from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.host import linux
 from tmax_gym.sandbox.keeper import cgroups, oci
 from tmax_gym.sandbox.keeper.channel import Channel
@@ -19,6 +20,8 @@ from tmax_gym.sandbox.protocol import SUPPORT_FOLDER, Enforcement, LimitName, Sa
 _IMAGES_FAULTS = re.compile(
     r"executable|chdir|(Not a|Is a) directory|File exists|Too many levels|Read-only file system"
 )
+# At these calls the kernel says "No space left on device" of something other than a disk.
+_KERNEL_LIMITS = {"`/dev/ptmx`": "kernel.pty.max", "clone": "user.max_*_namespaces"}
 
 
 class NativeContainer(Container):
@@ -55,6 +58,9 @@ class NativeContainer(Container):
         except CrunError as error:
             if _IMAGES_FAULTS.search(str(error)):
                 raise TaskError(f"the image cannot start {spec.main.argv[0]}: {error}") from None
+            for sign, setting in _KERNEL_LIMITS.items():
+                if f"{sign}: {os.strerror(errno.ENOSPC)}" in str(error):
+                    raise SandboxError(f"too many sandboxes for the sysctl {setting}") from error
             raise
         cleanup.callback(os.close, self._terminal)
         cleanup.callback(main.kill)
