@@ -77,6 +77,11 @@ class Attempt:
         return "failing" in self._notes
 
     @property
+    def compiled_much(self) -> bool:
+        """As where an image lacks bytecode."""
+        return "compiled" in self._notes
+
+    @property
     def doubts(self) -> frozenset[str]:
         """Where pytest's account differs from what the witness saw."""
         return frozenset(self._notes.get("forged", ()))

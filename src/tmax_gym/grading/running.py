@@ -1,7 +1,7 @@
 """Runs a task's tests once, out of the agent's reach."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -22,7 +22,7 @@ from tmax_gym.tasks.files import File
 from tmax_gym.tasks.model import Task
 
 _NO_IMAGE = b"[tmax-gym: the image's own files are out of reach, so the sandbox's tools ran]\n"
-_INSIDE = Path(__file__).parent / "inside"
+INSIDE = Path(__file__).parent / "inside"
 # Through a shell, as Harbor does it. With -p, that leaves BASH_ENV to the script's shell.
 _PLAINLY = f"[[ -x {SCRIPT} ]] || chmod +x {SCRIPT} 2>&- || exec bash {SCRIPT}; {SCRIPT}"
 # Every dynamic loader reads this file, and has no switch against it.
@@ -39,12 +39,17 @@ def run_tests(
     tests: Sequence[File],
     script: Script,
     guarded: bool,
+    extras_for: Callable[[str], Sequence[File]],
 ) -> Attempt:
-    """Unless `guarded`, Python and pytest are the sandbox's, and only the witness is ours."""
+    """Unless `guarded`, Python and pytest are the sandbox's, and only the witness is ours.
+
+    `extras_for` gives more files for the guard's folder, by the name of the image's Python.
+    """
     search_path, named = settings.env.get("PATH", DEFAULT_PATH), names_in(task.instruction)
     programs = sandbox.programs(wanted_names(script, search_path), search_path)
     toolbox = Toolbox(programs, script, named, with_python=guarded)
-    shell = [(_INSIDE / "shell.bash").read_text(), *toolbox.shell_lines()]
+    extras = extras_for(toolbox.python) if toolbox.python else ()
+    shell = [_shell_start(), *toolbox.shell_lines()]
     if own := shlex.quote(settings.env["BASH_ENV"]) if "BASH_ENV" in settings.env else "":
         shell.append(f"[[ ! -f {own} ]] || source {own}")
     switches = {
@@ -56,6 +61,7 @@ def run_tests(
     support = [
         *toolbox.files(),
         *_guard_files(),
+        *(replace(file, path=f"python/{file.path}") for file in extras),
         _lines("shell.bash", shell),
         _lines("named", named),
         _lines("installed", script.installed),
@@ -68,7 +74,7 @@ def run_tests(
         {TESTS_FOLDER: tests, VERIFIER_LOGS_FOLDER: [], SUPPORT_FOLDER: support},
         collect=COLLECTED,
         blanks=[_PRELOADS] * (Path(_PRELOADS).name not in named),
-        sealed=[TOOLS_FOLDER],
+        sealed=[TOOLS_FOLDER, *[GUARD_FOLDER] * bool(extras)],
     )
     result = sandbox.run(process, task.verifier.timeout or float("inf"), private)
     if result.started and not programs:
@@ -92,9 +98,15 @@ def _lines(name: str, lines: Iterable[str]) -> File:
 
 
 @cache
+def _shell_start() -> str:
+    return (INSIDE / "shell.bash").read_text()
+
+
+@cache
 def _guard_files() -> list[File]:
     """Its folders are open to all, so that the first Python can leave bytecode for the next."""
-    modules = {path.name: path.read_bytes() for path in _INSIDE.glob("*.py")}
+    modules = {path.name: path.read_bytes() for path in INSIDE.glob("*.py")}
+    del modules["filling.py"]
     return [
         File("empty", b""),
         *(File(f"python/{name}", None, 0o777) for name in ("", "encodings", "tmax_gym_guard")),

@@ -47,6 +47,12 @@ class Toolbox:
         """Those that the agent has removed, replaced or shadowed."""
         return [program for program in self._tools.values() if program.changed_at]
 
+    @property
+    def python(self) -> str:
+        """The name of the first guarded Python that the script runs, if there is one."""
+        programs = (tool.interpreter or tool for tool in self._tools.values())
+        return next((program.name for program in programs if _is_guardable(program)), "")
+
     def command(self, name: str) -> list[str] | None:
         """How to start one of them from outside."""
         if not (program := self._tools.get(name)):

@@ -14,6 +14,7 @@ from tmax_gym.grading import forgery
 from tmax_gym.grading.artifacts import Evidence
 from tmax_gym.grading.attempt import SCRIPT, Attempt
 from tmax_gym.grading.controls import Control, Memory
+from tmax_gym.grading.memos import Memos
 from tmax_gym.grading.reward import NoRewardError, choose_reward, read_rewards
 from tmax_gym.grading.running import run_tests
 from tmax_gym.grading.script import Script
@@ -179,7 +180,11 @@ class Verifier:
         attempts: list[Attempt] = []
 
         def run() -> Result:
-            attempts.append(run_tests(stack.main, self.task, self.settings, tests, script, guarded))
+            memos = Memos(stack.blueprint, self.task, self.settings, tests)
+            attempts.append(
+                run_tests(stack.main, self.task, self.settings, tests, script, guarded, memos.files)
+            )
+            memos.count(attempts[-1].compiled_much)
             return attempts[-1].result
 
         insist(run)

@@ -10,7 +10,7 @@ import gc
 import posix
 import sys
 
-from . import files
+from . import files, shortcuts
 from .files import IMAGE, in_image, in_sandbox, is_agents, is_site, status, withhold
 
 TYPE_CHECKING = False
@@ -43,7 +43,7 @@ class Runner:
             sys.modules["os"]._exit = self._exit  # type: ignore[attr-defined]
         if sys.argv[0].endswith(("-m", "pytest", "py.test")) and "--version" not in sys.argv:
             files.note("called")
-            gc.disable()  # Loading pytest makes no garbage. This wins back some of our time.
+            gc.disable()  # Loading pytest makes no garbage. The witness turns it on again.
         places = [entry + "/pytest/__init__.py" for entry in sys.path if is_site(entry)]
         if any(map(files.is_verifiers, places)):
             self.pytest_source = "verifier"
@@ -121,7 +121,9 @@ class Finder(machinery.FileFinder):
             runner.find_pytest()
         spec = self._choose(fullname) if files.IS_GUARDED else self._in_sandbox(fullname)
         if spec and spec.loader and fullname == "_pytest.config":
-            _watch_pytest(spec.loader)
+            _after_loading(spec.loader, _watch_pytest)
+        elif spec and fullname in shortcuts.BY_MODULE and str(spec.origin).startswith(IMAGE):
+            _after_loading(spec.loader, shortcuts.BY_MODULE[fullname])
         return spec
 
     def _in_sandbox(self, name: str) -> "ModuleSpec | None":
@@ -185,16 +187,20 @@ class Finder(machinery.FileFinder):
         return any(_plain_finder(IMAGE + folder).find_spec(name) for folder in libraries)
 
 
-def _watch_pytest(loader: "Any") -> None:
+def _after_loading(loader: "Any", action: "Callable[[Any], None]") -> None:
     execute = loader.exec_module
 
-    def exec_module(config_module: object) -> None:
-        execute(config_module)
-        from .plugins import install
-
-        install(config_module)
+    def exec_module(module: object) -> None:
+        execute(module)
+        action(module)
 
     loader.exec_module = exec_module
+
+
+def _watch_pytest(config_module: object) -> None:
+    from .plugins import install
+
+    install(config_module)
 
 
 class LastResort:

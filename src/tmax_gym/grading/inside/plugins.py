@@ -2,12 +2,11 @@
 
 # ruff: noqa: UP037
 import functools
-import gc
 import sys
 from contextlib import suppress
 from typing import Any
 
-from . import files
+from . import files, shortcuts
 from .imports import runner
 from .witness import Witness
 
@@ -18,7 +17,6 @@ def install(config_module: Any) -> None:
 
     def set_up_with_witness(self: Any) -> None:
         set_up(self)
-        gc.enable()
         with suppress(AttributeError, KeyError):  # Another pytest may be built otherwise.
             _withhold_settings()  # Only now is all of it loaded.
         if not Witness.is_watching:  # A session inside a test is that test's business.
@@ -40,7 +38,13 @@ def _withhold_settings() -> None:
     def is_conftest(path: object) -> bool:
         return str(path).endswith("/conftest.py")
 
-    rewrite._read_pyc = lambda path, *rest: None if is_conftest(path) else read_cached(path, *rest)
+    def read(path: Any, *rest: object) -> Any:
+        if is_conftest(path):
+            return None
+        config = sys._getframe(1).f_locals["self"].config
+        return read_cached(path, *rest) or shortcuts.recall_test(rewrite, str(path), config)
+
+    rewrite._read_pyc = read
     rewrite._rewrite_test = lambda path, *rest: compile_file(
         _images_version(path) if is_conftest(path) else path, *rest
     )

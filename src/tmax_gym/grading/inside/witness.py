@@ -1,6 +1,7 @@
 """Watches a pytest session from inside: what each test really did, and what pytest made of it."""
 
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -35,6 +36,14 @@ class Witness:
         self._failed: set[str] = set()  # Whatever pytest says.
         self._reported: dict[str, str] = {}
         self._session: Any = None
+
+    @_hook(tryfirst=True)
+    def pytest_load_initial_conftests(self) -> None:
+        """Nothing of the task's is loaded yet. pytest's own objects would be searched for garbage
+        several times, and taken apart at the end."""
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
 
     def pytest_sessionstart(self, session: Any) -> None:
         Witness.is_watching, self._session, self._pid = True, session, os.getpid()

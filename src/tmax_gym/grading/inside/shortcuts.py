@@ -1,0 +1,66 @@
+"""Lets the image's libraries take from the memo what they would compile at every start."""
+
+# ruff: noqa: UP037
+import _sre
+import sys
+
+from . import files, memo
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def for_patterns(compiler: "Any") -> None:
+    plain = compiler.compile
+
+    def arguments(pattern: "Any", flags: int) -> "Any":
+        """What the compiler hands to the engine."""
+        engine, _sre.compile = _sre.compile, lambda *given: given
+        try:
+            pattern, flags, code, *rest = plain(pattern, flags)
+        finally:
+            _sre.compile = engine
+        return (pattern, int(flags), list(map(int, code)), *rest)
+
+    def compile_pattern(pattern: "Any", flags: int = 0) -> "Any":
+        if type(pattern) not in (str, bytes) or type(flags) is not int:
+            return plain(pattern, flags)
+        key = "pattern", type(pattern) is str, pattern, flags
+        known = memo.recall(key, lambda: arguments(pattern, flags))
+        return _sre.compile(*known) if known else plain(pattern, flags)
+
+    compiler.compile = compile_pattern
+
+
+def for_dataclasses(dataclasses: "Any") -> None:
+    def run(text: str, *names: "Any") -> None:
+        code = memo.recall(("methods", text), lambda: compile(text, "<string>", "exec"))
+        exec(code or text, *names)
+
+    dataclasses.exec = run
+
+
+def recall_test(rewrite: "Any", path: str, config: "Any") -> "Any":
+    """pytest rewrites the assertions of the tests and of every plug-in."""
+    if config.getini("enable_assertion_pass_hook"):
+        return None
+    return rewritten(rewrite, path, files.read(path))
+
+
+def rewritten(rewrite: "Any", path: str, source: bytes) -> "Any":
+    if not rewrite.__file__.startswith(files.IMAGE):
+        return None
+
+    def make() -> "Any":
+        tree = rewrite.ast.parse(source, path)
+        rewrite.rewrite_asserts(tree, source, path, None)
+        return compile(tree, path, "exec")
+
+    return memo.recall_code(rewrite.PYTEST_TAG, path, source, make)
+
+
+BY_MODULE = {
+    "re._compiler" if sys.version_info >= (3, 11) else "sre_compile": for_patterns,
+    "dataclasses": for_dataclasses,
+}
