@@ -1,6 +1,6 @@
 """Makes a verifier run the image's programs, whatever the agent has put in their place.
 
-Each gets a small script in a private folder that leads the search path. Nothing is laid over the
+Each gets a small script, or a link, in a private folder that leads the search path. Nothing is laid over the
 sandbox's files, so the tests see those as the agent left them.
 """
 
@@ -20,6 +20,11 @@ _GUARDABLE_PYTHON = re.compile(r"python3\.([7-9]|1[0-5])[a-z]*")
 # this script's path is also the library path of the loader that it names: `lib`, then /sys.
 _LAUNCHER = "lib:/sys"
 _WITH_GUARD = f"PYTHONPATH={GUARD_FOLDER}${{PYTHONPATH:+:$PYTHONPATH}}"
+# These look for nothing beside their own path. A link will do, and that saves starting a bash.
+_SELF_CONTAINED = {
+    *("cat", "chmod", "cp", "cut", "date", "echo", "grep", "head", "ls", "mkdir", "mv", "printf"),
+    *("rm", "sleep", "tail", "tee", "test", "touch", "tr", "true", "wc"),
+}
 
 
 def wanted_names(script: Script, search_path: str) -> list[str]:
@@ -74,8 +79,12 @@ class Toolbox:
             ]
             first_line = f"#!{SUPPORT_FOLDER}/{_LAUNCHER} {IMAGE_FOLDER}{bash.file}"
         for name, program in self._tools.items():
-            text = f"{first_line}\n{_shim(program)}\n".encode(errors="surrogateescape")
-            files.append(File(posixpath.relpath(_place(name), SUPPORT_FOLDER), text, 0o755))
+            path = _place(name).removeprefix(f"{SUPPORT_FOLDER}/")
+            if name in _SELF_CONTAINED and not program.interpreter:
+                files.append(File(path, None, link=IMAGE_FOLDER + program.file))
+            else:
+                text = f"{first_line}\n{_shim(program)}\n".encode(errors="surrogateescape")
+                files.append(File(path, text, 0o755))
         return files
 
     def shell_lines(self) -> list[str]:

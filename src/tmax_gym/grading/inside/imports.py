@@ -6,7 +6,6 @@ the image. Whatever else the tests import comes from the sandbox.
 
 # ruff: noqa: UP037
 import _frozen_importlib_external as machinery
-import gc
 import posix
 import sys
 
@@ -43,7 +42,7 @@ class Runner:
             sys.modules["os"]._exit = self._exit  # type: ignore[attr-defined]
         if sys.argv[0].endswith(("-m", "pytest", "py.test")) and "--version" not in sys.argv:
             files.note("called")
-            gc.disable()  # Loading pytest makes no garbage. The witness turns it on again.
+            shortcuts.before_loading_pytest()
         places = [entry + "/pytest/__init__.py" for entry in sys.path if is_site(entry)]
         if any(map(files.is_verifiers, places)):
             self.pytest_source = "verifier"

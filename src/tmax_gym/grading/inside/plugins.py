@@ -41,7 +41,7 @@ def _withhold_settings() -> None:
     def read(path: Any, *rest: object) -> Any:
         if is_conftest(path):
             return None
-        config = sys._getframe(1).f_locals["self"].config
+        config = getattr(sys._getframe(1).f_locals.get("self"), "config", None)
         return read_cached(path, *rest) or shortcuts.recall_test(rewrite, str(path), config)
 
     rewrite._read_pyc = read

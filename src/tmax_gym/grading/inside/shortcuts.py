@@ -1,7 +1,9 @@
-"""Lets the image's libraries take from the memo what they would compile at every start."""
+"""Spares pytest work that has no effect on the tests, such as compiling what the memo holds."""
 
 # ruff: noqa: UP037
 import _sre
+import atexit
+import gc
 import sys
 
 from . import files, memo
@@ -43,7 +45,7 @@ def for_dataclasses(dataclasses: "Any") -> None:
 
 def recall_test(rewrite: "Any", path: str, config: "Any") -> "Any":
     """pytest rewrites the assertions of the tests and of every plug-in."""
-    if config.getini("enable_assertion_pass_hook"):
+    if not config or config.getini("enable_assertion_pass_hook"):
         return None
     return rewritten(rewrite, path, files.read(path))
 
@@ -58,6 +60,37 @@ def rewritten(rewrite: "Any", path: str, source: bytes) -> "Any":
         return compile(tree, path, "exec")
 
     return memo.recall_code(rewrite.PYTEST_TAG, path, source, make)
+
+
+def before_loading_pytest() -> None:
+    gc.disable()  # Loading it makes no garbage.
+    atexit.register(_leave_runner_standing)  # The first to be registered is the last to run.
+
+
+def after_loading_pytest() -> None:
+    """Its objects, and none of the tests', are left out of every search for garbage."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
+
+
+def _leave_runner_standing() -> None:
+    """Python takes apart only the modules that it finds listed at its end."""
+    for path, name in _module_files():
+        if path.startswith(files.IMAGE) and name != "warnings":  # Its filters count until then.
+            del sys.modules[name]
+
+
+def before_reporting_failure(inspect: "Any") -> None:
+    """To place one frame, `inspect` would follow the links in the path of every module."""
+    getattr(inspect, "modulesbyfile", {}).update(_module_files())
+
+
+def _module_files() -> "list[tuple[str, str]]":
+    """With each module's name. No lazy module is woken."""
+    plain = [(name, vars(it)) for name, it in sys.modules.copy().items() if type(it) is type(sys)]
+    named = [(known.get("__file__"), name) for name, known in plain if known.get("__name__") == name]
+    return [(path, name) for path, name in named if type(path) is str]
 
 
 BY_MODULE = {

@@ -1,7 +1,6 @@
 """Watches a pytest session from inside: what each test really did, and what pytest made of it."""
 
 import functools
-import gc
 import inspect
 import os
 import sys
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from . import files
+from . import files, shortcuts
 from .files import note
 from .imports import runner
 
@@ -39,11 +38,7 @@ class Witness:
 
     @_hook(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
-        """Nothing of the task's is loaded yet. pytest's own objects would be searched for garbage
-        several times, and taken apart at the end."""
-        if not gc.isenabled():
-            gc.freeze()
-            gc.enable()
+        shortcuts.after_loading_pytest()
 
     def pytest_sessionstart(self, session: Any) -> None:
         Witness.is_watching, self._session, self._pid = True, session, os.getpid()
@@ -97,6 +92,8 @@ class Witness:
     @_hook(hookwrapper=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> "Generator[None, Any, None]":
         raised = call.excinfo
+        if raised:
+            shortcuts.before_reporting_failure(inspect)
         yield
         raised = raised or call.excinfo  # That of a unittest case is put there meanwhile.
         if raised:

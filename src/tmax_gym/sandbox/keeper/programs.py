@@ -28,9 +28,7 @@ def find_programs(image: Path, live: Path, names: Sequence[str], path: str) -> l
     """See `Sandbox.programs`."""
     with ExitStack() as cleanup:
         folders = [folder for folder in path.split(":") if folder.startswith("/")]
-        before, now = (
-            _Tree(cleanup.enter_context(rootfs.opened(r)), folders) for r in (image, live)
-        )
+        before, now = (_Tree(root, folders, cleanup) for root in (image, live))
         return list(filter(None, (_describe(name, before, now) for name in names)))
 
 
@@ -82,21 +80,37 @@ def _loader(head: bytes) -> str:
 
 
 class _Tree:
-    def __init__(self, top: int, folders: Sequence[str]) -> None:
-        self._top, self._folders = top, folders
-        self._top_path = str(Path(f"/proc/self/fd/{top}").readlink()).rstrip("/")
+    def __init__(self, root: Path, folders: Sequence[str], cleanup: ExitStack) -> None:
+        self._top = cleanup.enter_context(rootfs.opened(root))
+        self._top_path = _path_of(self._top).rstrip("/")
+        self._folders: dict[str, int] = {}
+        for folder in folders:
+            with suppress(OSError):
+                if found := cleanup.enter_context(rootfs.opened_inside(self._top, folder, 0)):
+                    self._folders[folder] = found
 
     def find(self, name: str) -> _Found | None:
-        paths = [name] if "/" in name else [f"{folder}/{name}" for folder in self._folders]
+        paths = [name] if "/" in name else self._candidates(name)
         for path in paths if name else ():
             # The sandbox can make this fail, with a very long path for one.
             with suppress(OSError), rootfs.opened_inside(self._top, path, 0) as found:
                 if found and rootfs.is_plain(found) and (status := os.fstat(found)).st_mode & 0o111:
-                    file = str(Path(f"/proc/self/fd/{found}").readlink())
                     return _Found(
                         posixpath.normpath(path),
-                        file.removeprefix(self._top_path),
+                        _path_of(found).removeprefix(self._top_path),
                         (status.st_ctime_ns, status.st_size),
                         rootfs.read_found(found, _HEAD_BYTES),
                     )
         return None
+
+    def _candidates(self, name: str) -> list[str]:
+        """Most words of a script are in no folder, and this is the quick way to tell."""
+        return [
+            f"{folder}/{name}"
+            for folder, held in self._folders.items()
+            if os.access(name, os.F_OK, dir_fd=held, follow_symlinks=False)
+        ]
+
+
+def _path_of(descriptor: int) -> str:
+    return os.readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
