@@ -12,7 +12,9 @@ from tricks import REWARD
 from tmax_gym import SUBMIT, SandboxError, TaskError
 from tmax_gym.grading import verifier
 from tmax_gym.grading.controls import Memory
+from tmax_gym.grading.script import Script
 from tmax_gym.sandbox.patience import Patience
+from tmax_gym.tasks.files import File
 
 PAY = f"echo $((!$?)) >{REWARD}.txt"
 PYTEST = f"python3 -m pytest /tests/test_it.py; {PAY}"
@@ -186,3 +188,8 @@ def test_a_verifier_that_the_agent_keeps_busy_times_out(start, write_task):
         0,
         "timeout",
     )
+
+
+@on_one_backend
+def test_a_script_with_very_long_lines_is_read_at_once():
+    assert not Script.read([File("test.sh", b"a" * 500_000 + b"\n" * 400_000)]).installed

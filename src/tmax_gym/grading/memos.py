@@ -5,6 +5,8 @@ Both are made in a sandbox of their own, which runs nothing but the image's file
 """
 
 import hashlib
+import math
+import posixpath
 import shlex
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -22,7 +24,7 @@ from tmax_gym.tasks.files import File
 from tmax_gym.tasks.model import ARTIFACTS_FOLDER, MAIN, Task
 
 # Each is made once the gradings without it have lost about the time that it takes to make.
-GRADINGS_WITHOUT = {"image.memo": 4, "task.memo": 16}
+DUE_AFTER = {"image.memo": 5, "task.memo": 16}
 _MOST_BYTES = 32 << 20
 _SECONDS = 60
 _SAMPLE = b"def test_passes(): pass\ndef test_fails(): assert ['a', 1] == ['b', 1]\n"
@@ -43,43 +45,47 @@ class Memos:
         self._backend, self._spec = blueprint.backend, blueprint.parts[MAIN].spec
         self._task, self._settings = task, settings
         self._sources = [file for file in tests if file.data is None or file.path.endswith(".py")]
-        self._missing: list[str] = []
+        self._python = ""
+        self._found: list[File] = []
+        self._missing: dict[str, str] = {}  # The name in the store, by that in the sandbox.
 
     def files(self, python: str) -> list[File]:
-        """Those for the image's Python of that name. One that is due is made now."""
-        key, names = self._spec.image.key, self._names(python)
-        found = {kind: derived.read(key, name) for kind, name in names.items()}
-        missing = {kind: name for kind, name in names.items() if found[kind] is None}
-        counts = {kind: _gradings.recall(hash(name)) or 0 for kind, name in missing.items()}
-        self._missing = list(missing.values())
-        if any(count >= GRADINGS_WITHOUT[kind] for kind, count in counts.items()):
-            self._add(-float("inf"))
-            with suppress(TmaxGymError):  # The grading itself will tell if that is a real fault.
-                for file in self._make(python, _as_files(found)):
-                    kind = file.path.rpartition("/")[2]
-                    if kind in missing and file.data and len(file.data) <= _MOST_BYTES:
-                        derived.write(key, missing[kind], file.data)
-                        found[kind] = file.data
-        return _as_files(found)
+        """Those that there are for the image's Python of that name."""
+        self._python = python
+        for kind, name in self._names().items():
+            if data := derived.read(self._spec.image.key, name):
+                self._found.append(File(kind, data))
+            else:
+                self._missing[kind] = name
+        return self._found
 
-    def count(self, compiled_much: bool) -> None:
-        """Call after the run. An agent can bring the making forward, and no more than that."""
-        self._add(max(GRADINGS_WITHOUT.values()) if compiled_much else 1)
+    def make_if_due(self, compiled_much: bool) -> None:
+        """After the tests, so that they start no later. An agent can only bring this forward."""
+        is_due = False
+        for kind, name in self._missing.items():
+            count = _gradings.keep(hash(name), (_gradings.recall(hash(name)) or 0) + 1)
+            is_due |= count >= (2 if compiled_much else DUE_AFTER[kind])
+        if not is_due:
+            return
+        for name in self._missing.values():
+            _gradings.keep(hash(name), -math.inf)
+        with suppress(TmaxGymError):  # Grading does without, and tells of real faults itself.
+            for file in self._make():
+                name = self._missing.get(posixpath.basename(file.path), "")
+                if name and file.data and len(file.data) <= _MOST_BYTES:
+                    derived.write(self._spec.image.key, name, file.data)
 
-    def _add(self, gradings: float) -> None:
-        for key in map(hash, self._missing):
-            _gradings.keep(key, (_gradings.recall(key) or 0) + gradings)
-
-    def _names(self, python: str) -> dict[str, str]:
+    def _names(self) -> dict[str, str]:
         # A task's variables can make a Python run anything, so they are part of the name.
-        run = repr((self._spec.image.key, python, self._settings))
+        run = repr((self._spec.image.key, self._python, self._settings))
         digest = hashlib.sha256(_guard_digest() + run.encode())
         of_image = digest.hexdigest()
-        digest.update(repr(self._sources).encode())
+        for file in self._sources:
+            digest.update(f"{file.path!r} {len(file.data or b'')} ".encode() + (file.data or b""))
         return {"image.memo": of_image, "task.memo": digest.hexdigest()}
 
-    def _make(self, python: str, known: Sequence[File]) -> Sequence[File]:
-        script = f"cd {TESTS_FOLDER}; {shlex.quote(python)} -c {shlex.quote(_FILL)}"
+    def _make(self) -> Sequence[File]:
+        script = f"cd {TESTS_FOLDER}; {shlex.quote(self._python)} -c {shlex.quote(_FILL)}"
         tests = [
             File("test.sh", script.encode(), 0o755),
             File("test_sample.py", _SAMPLE),
@@ -92,15 +98,11 @@ class Memos:
         idle = replace(self._settings, argv=["bash", "-pc", "read"])
         spec = SandboxSpec(self._spec.image, idle, self._spec.limits)
         with closing(self._backend.start(spec)) as sandbox:
-            script_read, extras = Script.read(tests[:1]), [*known, filler]
+            script_read, extras = Script.read(tests[:1]), [*self._found, filler]
             attempt = run_tests(
                 sandbox, task, self._settings, tests, script_read, True, lambda _: extras
             )
             return sandbox.get(ARTIFACTS_FOLDER) if attempt.result.exit_code == 0 else []
-
-
-def _as_files(memos: dict[str, bytes | None]) -> list[File]:
-    return [File(name, data) for name, data in memos.items() if data]
 
 
 @cache

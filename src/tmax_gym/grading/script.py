@@ -9,10 +9,10 @@ from tmax_gym.tasks.files import File
 
 _LARGEST_SOURCE = 1 << 20
 _MOST_WORDS = 500
-_COMMENT = re.compile(r"^\s*#.*", re.MULTILINE)
+_COMMENT = re.compile(r"^[^\S\n]*+#.*", re.MULTILINE)
 _WORD = re.compile(r"[\w/][\w./+-]*", re.ASCII)
-_INSTALLING = re.compile(r".*\b(install|uvx?|pipx|poetry|pdm|tox|nox|apk add)\b.*")
-_OWN_PATH = re.compile(r".*\bPATH=.*")
+_INSTALLING = re.compile(r"(?m)^.*\b(install|uvx?|pipx|poetry|pdm|tox|nox|apk add)\b.*")
+_OWN_PATH = re.compile(r"(?m)^.*\bPATH=.*")
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,8 @@ class Verifier:
             attempts.append(
                 run_tests(stack.main, self.task, self.settings, tests, script, guarded, memos.files)
             )
-            memos.count(attempts[-1].compiled_much)
+            if insist is not must_start:  # A control is no sign that the task is played again.
+                memos.make_if_due(attempts[-1].compiled_much)
             return attempts[-1].result
 
         insist(run)

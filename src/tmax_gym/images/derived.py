@@ -1,6 +1,8 @@
 """Files that were worked out from an image. They go with it, and are only there to save time."""
 
 import hashlib
+import math
+import os
 import secrets
 import shutil
 import zlib
@@ -10,19 +12,21 @@ from pathlib import Path
 from tmax_gym.host import paths
 
 MOST_BYTES = 1 << 30  # Of all images together.
+_since_trim = math.inf  # Bytes that this process has written since it last listed them all.
 
 
 def read(image_key: str, name: str) -> bytes | None:
     with suppress(OSError):
         stored = (path := _folder(image_key) / name).read_bytes()
         if stored[:4] == _checksum(data := stored[4:]):
-            path.touch()
+            os.utime(path)
             return data
     return None
 
 
 def write(image_key: str, name: str, data: bytes) -> None:
     """Those that have gone unread for longest make room. On a full disk nothing is written."""
+    global _since_trim
     folder = _folder(image_key)
     draft = folder / secrets.token_hex(6)
     with suppress(OSError):
@@ -33,7 +37,9 @@ def write(image_key: str, name: str, data: bytes) -> None:
             draft.replace(folder / name)
         finally:
             draft.unlink(missing_ok=True)
-        _trim(folder.parent)
+        if (_since_trim := _since_trim + len(data)) > MOST_BYTES / 100:
+            _since_trim = 0
+            _trim(folder.parent)
 
 
 def forget(image_key: str) -> None:

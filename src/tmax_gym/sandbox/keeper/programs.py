@@ -105,11 +105,12 @@ class _Tree:
 
     def _candidates(self, name: str) -> list[str]:
         """Most words of a script are in no folder, and this is the quick way to tell."""
-        return [
-            f"{folder}/{name}"
-            for folder, held in self._folders.items()
-            if os.access(name, os.F_OK, dir_fd=held, follow_symlinks=False)
-        ]
+        paths = []
+        for folder, held in self._folders.items():
+            with suppress(OSError, ValueError):
+                os.lstat(name, dir_fd=held)
+                paths.append(f"{folder}/{name}")
+        return paths
 
 
 def _path_of(descriptor: int) -> str:
