@@ -4,7 +4,7 @@
 
 It is the difference between native episodes that are submitted and ones that are dropped. By
 default for hello-world, as it is and on an image without bytecode. Unless a task was graded before,
-"first" has no memo, "next" includes making one, and "later" has it.
+"first" has no memo, "next 4" includes making one, and "later" has it.
 """
 
 import os

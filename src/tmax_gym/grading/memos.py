@@ -82,7 +82,7 @@ class Memos:
         of_image = digest.hexdigest()
         for file in self._sources:
             digest.update(f"{file.path!r} {len(file.data or b'')} ".encode() + (file.data or b""))
-        return {"image.memo": of_image, "task.memo": digest.hexdigest()}
+        return {"image.memo": f"image-{of_image}", "task.memo": f"task-{digest.hexdigest()}"}
 
     def _make(self) -> Sequence[File]:
         script = f"cd {TESTS_FOLDER}; {shlex.quote(self._python)} -c {shlex.quote(_FILL)}"

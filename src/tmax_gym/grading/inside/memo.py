@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 PYTHON = sys.version, sys.flags.optimize
 _MUCH_SOURCE = 300_000  # Bytes. Compiling that takes a good part of what a memo costs to make.
 _places: "dict[Key, tuple[str, int, int]]" = {}
+_without_bytecode: "set[str]" = set()  # Files in read-only folders.
 _source_missed = 0
 learn: "Callable[[Key, Callable[[], Any]], Any] | None" = None  # Only while a memo is made.
 
@@ -44,6 +45,8 @@ def _open(path: str) -> None:
         return
     for key, start, size in index if python == PYTHON else ():
         _places[key] = path, 8 + len(head) + start, size
+        if key[0] == "module" and key[1].startswith("/.tmax-gym/"):
+            _without_bytecode.add(key[1])
 
 
 def recall(key: "Key", make: "Callable[[], Any]") -> "Any":
@@ -68,7 +71,9 @@ def recall_code(kind: str, path: str, source: bytes, make: "Callable[[], Any]") 
     return code
 
 
-def _source_to_code(self: object, data: "Any", path: "Any", *rest: object, **options: object) -> "Any":
+def _source_to_code(
+    self: object, data: "Any", path: "Any", *rest: object, **options: object
+) -> "Any":
     def make() -> "Any":
         return _compile(self, data, path, *rest, **options)
 
@@ -76,10 +81,18 @@ def _source_to_code(self: object, data: "Any", path: "Any", *rest: object, **opt
     return (is_import and recall_code("module", path, data, make)) or make()
 
 
-_compile: "Any" = machinery.SourceFileLoader.source_to_code
+def _get_code(self: "Any", name: str) -> "Any":
+    """Python would look for bytecode in vain, and then try in vain to leave some."""
+    if self.path in _without_bytecode:
+        return self.source_to_code(self.get_data(self.path), self.path)
+    return _load(self, name)
+
+
+_Loader: "Any" = machinery.SourceFileLoader
+_compile, _load = _Loader.source_to_code, _Loader.get_code
 
 
 def start(folder: str) -> None:
     for name in ("image", "task"):
         _open(f"{folder}/{name}.memo")
-    machinery.SourceFileLoader.source_to_code = _source_to_code  # type: ignore[assignment]
+    _Loader.source_to_code, _Loader.get_code = _source_to_code, _get_code

@@ -89,7 +89,9 @@ def before_reporting_failure(inspect: "Any") -> None:
 def _module_files() -> "list[tuple[str, str]]":
     """With each module's name. No lazy module is woken."""
     plain = [(name, vars(it)) for name, it in sys.modules.copy().items() if type(it) is type(sys)]
-    named = [(known.get("__file__"), name) for name, known in plain if known.get("__name__") == name]
+    named = [
+        (known.get("__file__"), name) for name, known in plain if known.get("__name__") == name
+    ]
     return [(path, name) for path, name in named if type(path) is str]
 
 
