@@ -1,7 +1,7 @@
 """Makes a verifier run the image's programs, whatever the agent has put in their place.
 
-Each gets a small script, or a link, in a private folder that leads the search path. Nothing is laid over the
-sandbox's files, so the tests see those as the agent left them.
+Each gets a small script, or a link, in a private folder that leads the search path. Nothing is
+laid over the sandbox's files, so the tests see those as the agent left them.
 """
 
 import posixpath

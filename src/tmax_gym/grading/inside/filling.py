@@ -1,6 +1,5 @@
 """Makes the memos, in a sandbox that no agent has used. The task's tests are read, never run."""
 
-# ruff: noqa: UP037
 import marshal
 import os
 import sys
@@ -77,6 +76,6 @@ def _try(action: "Callable[..., object]", *arguments: object) -> None:
 
 
 def _save(path: str) -> None:
-    with open(path, "wb") as file:
+    with open(path, "wb") as file:  # noqa: PTH123
         file.write(memo.pack(_results))
     _results.clear()

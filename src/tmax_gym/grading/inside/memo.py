@@ -4,7 +4,6 @@ Each result is filed under all that it was made from, so a changed source finds 
 module loads first, and so serves the rest of the guard too.
 """
 
-# ruff: noqa: UP037
 import _frozen_importlib_external as machinery
 import _imp
 import _io

@@ -1,7 +1,6 @@
 """Spares pytest work that has no effect on the tests, such as compiling what the memo holds."""
 
-# ruff: noqa: UP037
-import _sre
+import _sre  # type: ignore[import-not-found]
 import atexit
 import gc
 import sys
