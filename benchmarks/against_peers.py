@@ -74,6 +74,7 @@ def after_litter(make, options):
 
 
 def episodes(make, options):
+    make()  # It prepares what the workers share.
     workers = 2 * os.cpu_count()
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
@@ -101,9 +102,11 @@ def _reset_after(make, command, times):
 
 
 def _play(make, barrier, count):
-    way = _started(make)
-    reward = way.grade()
-    barrier.wait()
+    try:
+        way = _started(make)
+        reward = way.grade()
+    finally:
+        barrier.wait()
     started = time.monotonic()
     for _ in range(count):
         way.reset()
