@@ -29,8 +29,16 @@ WAYS = {
     "Docker exec": DockerExec,
     "Harbor": Harbor,
 }
-HEREDOC = "cat >/tmp/f.py <<'END'\n" + "print('some line of code')\n" * 75 + "END"
-STEPS = {"echo hi": "echo hi", "ls /usr": "ls /usr", "2 kB heredoc": HEREDOC}
+HEREDOC, LONG_HEREDOC = (
+    "cat >/tmp/f.py <<'END'\n" + "print('some line of code')\n" * lines + "END"
+    for lines in (75, 3750)
+)
+STEPS = {
+    "echo hi": "echo hi",
+    "ls /usr": "ls /usr",
+    "a 2 kB heredoc": HEREDOC,
+    "a 100 kB heredoc": LONG_HEREDOC,
+}
 EPISODE = [
     *("pwd", "ls -la", "cat /etc/passwd", "ls /usr/bin | head -50", "grep -n root /etc/passwd"),
     *("mkdir -p /tmp/work", HEREDOC, "wc -l /tmp/f.py", "sed -i 's/some/any/' /tmp/f.py"),
@@ -48,7 +56,10 @@ def steps(make, options):
     way = _started(make)
     time.sleep(1)
     for name, command in STEPS.items():
-        yield f"Step: {name}", statistics.median(timed(way.step, command) for _ in range(200))
+        times = []
+        while len(times) < 200 and sum(times) < 3000:
+            times.append(timed(way.step, command))
+        yield f"Step: {name}", statistics.median(times)
     way.close()
 
 
@@ -65,7 +76,7 @@ def back_to_back(make, options):
 
 
 def after_a_second(make, options):
-    yield "Reset after 1 s", _reset_after(make, "true", 10)
+    yield "Reset after 1 s", _reset_after(make, "true", 7)
 
 
 def after_litter(make, options):
@@ -138,6 +149,8 @@ def main():
         for row in options.rows:
             lines = {}
             for name in options.ways:
+                if (row, name) == ("after_litter", "Harbor"):
+                    continue  # It would only repeat Docker's time.
                 make = partial(_make, name, options.task.resolve(), Path(folder))
                 for title, milliseconds in rows[row](make, options):
                     lines.setdefault(title, {})[name] = milliseconds

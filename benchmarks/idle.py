@@ -48,7 +48,8 @@ def main(count="1000", network="none"):
     time.sleep(5)
     print(f"{(cpu_seconds(everyone) - before) / 5:.1%} of a core while idle")
     step = statistics.median(timed(env.step, "true") for env in envs)
-    print(f"{step:.2f} ms for a step, {timed(envs[0].reset):.2f} ms for a reset")
+    reset = statistics.mean(timed(envs[0].reset) for _ in range(100))
+    print(f"among them, a step takes {step:.2f} ms, and a reset {reset:.1f} ms back to back")
     assert [env.step("echo $number")[0] for env in envs[1:]] == [
         f"{n}\n" for n in range(1, len(envs))
     ]
