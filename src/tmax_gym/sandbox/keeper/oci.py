@@ -34,6 +34,7 @@ _MASKED = [
 ]
 _MASKED = [path for path in _MASKED if os.path.lexists(path)]  # crun is slow to find that out.
 _READ_ONLY = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]
+_HAS_IPV6 = Path("/proc/sys/net/ipv6").exists()  # Slow among many network namespaces.
 _INERT = ["nosuid", "noexec", "nodev"]
 
 
@@ -109,7 +110,7 @@ def main_config(
             "net.ipv4.ping_group_range": "0 0",
         },
     }
-    if Path("/proc/sys/net/ipv6").exists():  # For eth0 only: loopback keeps its ::1.
+    if _HAS_IPV6:  # For eth0 only: loopback keeps its ::1.
         linux["sysctl"]["net.ipv6.conf.default.disable_ipv6"] = "1"
     if network_of:  # Only the user namespace that owns a network has any rights in it.
         shared = _namespaces_of(network_of, ["network", *["user"] * rootless])
