@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tmax_gym.errors import TaskError
 from tmax_gym.host import linux
-from tmax_gym.sandbox.keeper import oci, rootfs, waiting
+from tmax_gym.sandbox.keeper import oci, procfs, rootfs, waiting
 from tmax_gym.sandbox.keeper.accounts import Accounts
 from tmax_gym.sandbox.keeper.blanks import Blank
 from tmax_gym.sandbox.keeper.changes import find_changes
@@ -190,6 +190,8 @@ class Container:
 
     def _look_after(self, started: Started) -> Mapping[LimitName, Enforcement]:
         site, limiter = self._site, started.limiter
+        if not self._spec.host_access.privileged:
+            procfs.seal(started.main.pid)
         limiter.started(started.main.pid)
         if self._group:
             self._group.first_member = self._group.first_member or started.main
