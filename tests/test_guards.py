@@ -1,5 +1,6 @@
 """No sandbox sees another, or an earlier episode. network_cases.py does the same for the host."""
 
+import os
 import platform
 import time
 from pathlib import Path
@@ -17,14 +18,14 @@ PAY = "echo 1 >/logs/verifier/reward.txt"
 # All that would differ in a namespace, terminal, mount or cgroup that has been used before.
 STATE = """exec 2>&1; cd /proc
 stty -a -F /dev/tty; ls -A /dev /dev/pts /dev/shm /dev/mqueue /tmp /run /tests /logs/*
-cat sys/kernel/hostname /etc/hosts
+echo $LEFT; cat sys/kernel/hostname /etc/hosts
 cat sysvipc/* net/{tcp,udp,unix} 1/{limits,oom_score_adj}; grep -E 'Tcp|Udp|lo:' net/{snmp,dev}
 ps -o ni= 1; stat -c '%a %u' / /dev /dev/shm; find /dev -maxdepth 1 ! -newermt @9
 cd /sys/fs/cgroup; grep -hE '^(max|oom_kill) ' {,pids/}pids.events memory{.events,/*.oom_control}
 cat memory.peak memory/memory.max_usage_in_bytes 2>&- | awk '$1 > 45e6'"""
 SPOIL = """stty rows 7 intr ^A -F /dev/tty; exec {pty}<>/dev/ptmx; echo x >>/etc/hosts
 touch /dev/left /run/left /tests/left /logs/verifier/left; chmod 711 / /dev /dev/shm
-touch -d @7 /dev/full; echo 7 >/proc/1/oom_score_adj
+export LEFT=1; touch -d @7 /dev/full; echo 7 >/proc/1/oom_score_adj
 python3 -S -c 'import os, resource, time
 os.setpriority(0, 1, 7); resource.prlimit(1, resource.RLIMIT_NOFILE, (77, 77))
 x = b"x" * (99 << 20); time.sleep(99)'"""
@@ -47,7 +48,7 @@ def test_nothing_carries_from_one_episode_to_the_next(start, write_task, network
     env = start(task, spare=True, network=network, limits={"memory_mb": 48})
     assert env.step("find /proc/sys /sys/fs/cgroup -type f -writable")[0] == ""
     fresh = env.step(f"({STATE})")[0]
-    for number in range(6 if BACKEND == "native" else 2):
+    for number in range(2 if os.environ.get("IS_A_REPEAT") else 6):
         assert env.step(f"({STATE})")[0] == fresh
         assert env.step(FIND)[0] == ""
         if number % 2 == 0:  # Else the verifier leaves them.

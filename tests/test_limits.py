@@ -88,20 +88,6 @@ def test_no_zombie_stays(start):
     assert env.step("sleep .5; ps -eo stat | grep -c Z")[0] == "0\n"
 
 
-def test_nothing_of_an_episode_survives_reset(start):
-    env = start()
-    shared_memory = "python3 -c 'import ctypes; ctypes.CDLL(None).shmget(7, 4096, 0o1666)'"
-    env.step(
-        f"touch /a /dev/shm/a; x=1; {shared_memory}; python3 -m http.server 8000 &>/dev/null &"
-    )
-    env.step("until : </dev/tcp/127.0.0.1/8000; do sleep .05; done")
-    look = "ls /a /dev/shm/a 2>&-; echo $x; pgrep -c python3"
-    look += "; cat /proc/sysvipc/shm /proc/net/tcp | wc -l"
-    assert env.step(look)[0].split()[:4] == ["/a", "/dev/shm/a", "1", "1"]
-    env.reset()
-    assert env.step(look)[0] == "\n0\n2\n"
-
-
 def test_nothing_of_the_host_is_visible(start, tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "1")
     look = (
