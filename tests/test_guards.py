@@ -51,17 +51,14 @@ def test_nothing_carries_from_one_episode_to_the_next(start, write_task, network
     for number in range(2 if os.environ.get("IS_A_REPEAT") else 6):
         assert env.step(f"({STATE})")[0] == fresh
         assert env.step(FIND)[0] == ""
-        if number % 2 == 0:  # Else the verifier leaves them.
-            env.step(LEAVE + FIND)
+        if by_agent := number % 2 == 0:  # Else the verifier leaves them.
+            env.step(LEAVE)
             assert env.step(SPOIL)[4]["limit_hit"] == "memory"
             assert env.step(f"({STATE})")[0] != fresh
         _, reward, _, _, info = env.step(SUBMIT)
-        assert (
-            set(info["verifier_log"].split()) & traces.KINDS == (set(), traces.KINDS)[~number % 2]
-        )
-        assert reward == 1 and not {"ours", "left"} & set(info["verifier_log"].split())
-        if number % 2:
-            assert info["limit_hit"] == "" and info["peak_ram_mb"] < 40
+        seen = set(info["verifier_log"].split()) & {*traces.KINDS, "ours", "left"}
+        assert (reward, seen) == (1, traces.KINDS if by_agent else set())
+        assert by_agent or (info["limit_hit"] == "" and info["peak_ram_mb"] < 40)
         env.reset()
 
 
