@@ -1,49 +1,65 @@
-"""What idle sandboxes cost the keeper, and how soon one that wakes up meets its limit.
+"""Holds many idle envs in one process, and says what each costs.
 
-python benchmarks/idle.py [SANDBOXES]
+    python benchmarks/idle.py [COUNT] [NETWORK]
+
+Memory is what the whole machine loses, so it counts the kernel's and the helpers' too.
 """
 
-import os
 import resource
+import statistics
 import sys
 import time
-from contextlib import ExitStack
 
+import gymnasium as gym
 import psutil
+from timing import timed
 
+import tmax_gym
 from tmax_gym.sandbox.backends import get_backend
-from tmax_gym.sandbox.conformance import Bench, read_until
-from tmax_gym.tasks.model import Limits
-
-SECONDS = 10
 
 
-def cost(keeper):
-    """(CPU seconds, times that a thread went to sleep.)"""
-    threads = [psutil.Process(thread.id) for thread in keeper.threads()]
-    return sum(keeper.cpu_times()[:2]), sum(each.num_ctx_switches().voluntary for each in threads)
+def used_mb():
+    memory = psutil.virtual_memory()
+    return (memory.total - memory.free - memory.cached - memory.buffers + memory.slab) / 2**20
 
 
-def main(count=1000):
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    with ExitStack() as cleanup:
-        bench = Bench(get_backend("native"), cleanup)
-        sandboxes = [bench.start("sleep 9999 &", limits=Limits(disk_mb=8)) for _ in range(count)]
-        family = psutil.Process().children(recursive=True)
-        keeper = max(family, key=psutil.Process.num_threads)
-        time.sleep(2)
-        before = cost(keeper)
-        time.sleep(SECONDS)
-        cpu, wakes = (
-            (now - then) / SECONDS for now, then in zip(cost(keeper), before, strict=True)
-        )
-        print(f"{count} idle sandboxes: {cpu:.1%} of a core, {wakes:.0f} wake-ups a second")
-        waker = sandboxes[count // 2]
-        os.write(waker.terminal, b"head -c 5M /dev/zero | tee /a >/b; sleep 99; echo ended $?\n")
-        started = time.monotonic()
-        assert "ended 137" in read_until(waker, "ended 137")
-        print(f"one woke up, and was over its disk limit for {time.monotonic() - started:.2f} s")
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def main(count="1000", network="none"):
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
+    envs = [
+        gym.make("tmax/hello-world", network=network, max_steps=None) for _ in range(int(count))
+    ]
+    before, started = used_mb(), time.monotonic()
+    for number, env in enumerate(envs):
+        env.reset()
+        env.step(f"number={number}")
+    print(
+        f"{count} envs, each with its spare sandbox, started in {time.monotonic() - started:.1f} s"
+    )
+    time.sleep(3)
+    print(f"{(used_mb() - before) / len(envs) / 2:.2f} MB a sandbox")
+    everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    before = cpu_seconds(everyone)
+    time.sleep(5)
+    print(f"{(cpu_seconds(everyone) - before) / 5:.1%} of a core while idle")
+    step = statistics.median(timed(env.step, "true") for env in envs)
+    print(f"{step:.2f} ms for a step, {timed(envs[0].reset):.2f} ms for a reset")
+    assert [env.step("echo $number")[0] for env in envs[1:]] == [
+        f"{n}\n" for n in range(1, len(envs))
+    ]
+    envs[0].step("echo 'Hello, world!' >hello.txt")
+    assert envs[0].step(tmax_gym.SUBMIT)[1] == 1
+    started = time.monotonic()
+    for env in envs:
+        env.close()
+    get_backend("native").close()
+    print(f"removed in {time.monotonic() - started:.1f} s")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

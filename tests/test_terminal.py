@@ -80,6 +80,14 @@ def test_a_long_heredoc_arrives_whole(env):
     assert output.split()[0] == hashlib.sha256(text.encode()).hexdigest()
 
 
+@pytest.mark.parametrize(
+    "spoil", ["mkdir /dev/.tmax-command", "cat /dev/zero >/dev/ballast", "umask 777; IFS=x"]
+)
+def test_a_long_command_arrives_whatever_became_of_its_file(start, spoil):
+    run(env := start(), spoil)
+    assert run(env, f'y={"x" * 20_000}; echo "${{#y}}"') == ("20000\n", 0)
+
+
 def test_a_long_line_arrives_whole(env):
     assert run(env, f"set -a; y={'a' * 200_000}; echo ${{#y}}; unset y; env true") == (
         "200000\n",
@@ -319,3 +327,13 @@ def test_many_open_files_in_the_caller(start):
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+@pytest.mark.only_on("native")
+def test_envs_get_more_descriptors_than_the_soft_limit_allows(python, write_task):
+    script = """import resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (24, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+from tmax_gym.envs.env import TerminalEnv
+envs = [TerminalEnv(sys.argv[1]) for _ in range(12)]
+print(*(env.reset() and env.step("printf x")[0] for env in envs), sep="")"""
+    assert python(script, write_task()).communicate()[0] == "x" * 12 + "\n"
