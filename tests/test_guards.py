@@ -4,12 +4,14 @@ import os
 import platform
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import traces
 from support import BACKEND, descendants_named, running, wait_until
 
 from tmax_gym import SUBMIT
+from tmax_gym.sandbox.keeper import pace
 
 FIND, LEAVE = traces.command("find"), traces.command("leave")
 PTRACE = 101 if platform.machine() == "x86_64" else 117
@@ -83,3 +85,12 @@ print(seize(1), seize(2**32 + 1), seize(subprocess.Popen(["sleep", "99"]).pid))"
     env = start()
     assert env.step(f"python3 -S -c '{script}'")[0] == "-1 -1 0\n"  # As it ends, it kills them.
     assert env.step(f"touch /done; {SUBMIT}")[1] == 1
+
+
+def test_sampling_is_spread_out_only_once_it_would_take_too_much_of_a_core(monkeypatch):
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: now))
+    queue, now = pace.Pace(), 100.0
+    turns = [queue.next_turn(0.0004) - now for _ in range(1001)]
+    assert turns[10] < 0.05 and turns[1000] == pytest.approx(1)
+    now += 2
+    assert queue.next_turn(9) == now and queue.next_turn(0) <= now + 0.051

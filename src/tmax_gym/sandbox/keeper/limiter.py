@@ -11,7 +11,7 @@ from typing import Protocol
 
 import psutil
 
-from tmax_gym.host import linux
+from tmax_gym.host import linux, spawning
 from tmax_gym.host.ids import available_ids
 from tmax_gym.sandbox.keeper import processes
 from tmax_gym.sandbox.protocol import Enforcement, LimitName
@@ -147,13 +147,12 @@ def _limit_pids(main: int, count: int) -> None:
     highest = max(count + _PIDS_USED_ONCE, _LEAST_PIDS_PER_CPU * os.sysconf("SC_NPROCESSORS_CONF"))
     # Before Linux 6.14 it would find the same file as we do, which is the whole machine's.
     ours = "/proc/self/fd/0"
-    script = f"[ -e {ours} ] && [ ! {ours} -ef {_PID_MAX} ] && echo {highest} 2>&- >{_PID_MAX}"
+    script = f"[ -e {ours} ] && [ ! {ours} -ef {_PID_MAX} ] && echo {highest} >{_PID_MAX}"
 
     def write_from_inside() -> None:
         with _PID_MAX.open() as file:
             linux.join_namespace(main, "pid")
-            as_input = [(os.POSIX_SPAWN_DUP2, file.fileno(), 0)]
-            writer = os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=as_input)
+            writer = spawning.spawn(["/bin/sh", "-c", script], {0: file.fileno()})
         os.waitid(os.P_PID, writer, os.WEXITED | os.WNOWAIT)
 
     with suppress(OSError, psutil.Error):

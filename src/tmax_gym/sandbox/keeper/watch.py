@@ -12,10 +12,11 @@ from tmax_gym.sandbox.keeper.children import Child
 from tmax_gym.sandbox.keeper.dozing import Dormitory, poll
 from tmax_gym.sandbox.keeper.meter import Meter
 from tmax_gym.sandbox.keeper.network import Network
+from tmax_gym.sandbox.keeper.pace import Pace
 from tmax_gym.sandbox.kept import KilledError
 from tmax_gym.sandbox.protocol import Usage
 
-_dormitory = Dormitory()
+_dormitory, _pace = Dormitory(), Pace()
 
 
 def read_pipe(pipe: int) -> bytes | None:
@@ -37,6 +38,7 @@ class Watch:
         """Sample and serve the network until the deadline, the channel or a descriptor is due."""
         meter, at_rest = self._meter, None
         while True:
+            cpu_before = time.thread_time()
             tap = self.network.waiting_on if self.network else None
             watched = filter(None, (self.channel, tap, *descriptors, *self.unwanted))
             if at_rest:
@@ -55,6 +57,7 @@ class Watch:
                     if meter.is_busy:
                         self.main.look_for_rigging()
                     at_rest = None if ready else meter.at_rest(roots)
+                    meter.due = max(meter.due, _pace.next_turn(time.thread_time() - cpu_before))
                 if self.network and tap in ready:
                     ready.remove(tap)
                     self.network.connect()
