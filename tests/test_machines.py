@@ -83,8 +83,8 @@ with ExitStack() as cleanup:
     (keeper,) = psutil.Process().children()[0].children()
     keeper.suspend()
     cleanup.callback(keeper.resume)
-    os.write(sandbox.terminal, f"python3 -Sc '{threads}'; echo $?.\\n".encode())
-    print(conformance.read_until(sandbox, ".\\r"))"""
+    os.write(sandbox.terminal, f"python3 -Sc '{threads}'; echo status $?\\n".encode())
+    print(conformance.read_until(sandbox, "status 1"))"""
 
 
 def test_root_without_cgroups(start, home):
