@@ -1,5 +1,6 @@
 """test_machines.py runs these inside small_internet.py, so that they reach only our own servers."""
 
+import operator
 import secrets
 import socket
 import tempfile
@@ -61,13 +62,17 @@ def test_the_hosts_loopback_is_closed(start):
         assert probe(env, gateway, "around-tcp") != "hello"
 
 
-def test_a_sandbox_and_its_verifier_see_nothing_of_the_host(start, write_task, backend):
-    if backend.name == "native":
+def test_a_sandbox_and_its_verifier_see_nothing_of_the_host(start, write_task, backend, request):
+    on_host = operator.call
+    if backend.name == "docker":
+        on_host = request.getfixturevalue("engine").on_its_host
+    else:
         backend.close()  # The next keeper starts with all of it in place.
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
         port = 20000 + secrets.randbelow(10000)  # It names files, which other runs could see.
-        (ours := traces.Traces(folder, port)).leave(cleanup)
+        ours = traces.Traces(folder, port)
+        on_host(lambda: ours.leave(cleanup))
         ours.leave_key()
         find = traces.command("find", folder, port)
         task = write_task(test=f"{find}echo 1 >/logs/verifier/reward.txt")
