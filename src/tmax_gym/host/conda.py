@@ -18,6 +18,7 @@ def install(specs: Sequence[str], folder: Path, glibc: str, run_from: str = "") 
     cache = folder.with_name(f"{folder.name}.downloads")  # Many times the size of what is kept.
     # In a process of its own: Ctrl-C can end it, and rattler's threads and memory go with it.
     command = python_command(__name__, channel, str(cache), str(folder), glibc, run_from, *specs)
+    shutil.rmtree(cache, ignore_errors=True)  # That of an install which was killed.
     try:
         result = subprocess.run(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
@@ -25,8 +26,9 @@ def install(specs: Sequence[str], folder: Path, glibc: str, run_from: str = "") 
     finally:
         shutil.rmtree(cache, ignore_errors=True)
     if result.returncode:
+        why = result.stdout.strip() if result.returncode > 0 else "the installer was killed"
         raise SandboxError(
-            f"cannot install {', '.join(specs)} from {channel}: {result.stdout.strip()}\n"
+            f"cannot install {', '.join(specs)} from {channel}: {why}\n"
             "Set TMAX_GYM_CONDA_CHANNEL to a mirror, or see docs/machines.md for offline use."
         )
 

@@ -1,21 +1,27 @@
 """The Docker or Podman engine that `docker` itself would use: DOCKER_HOST, or the context's."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import docker
+import docker.auth
 import docker.errors
+import docker.utils
 import requests
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.host.platforms import image_platform
 
 _CONNECT_SECONDS, _CALL_SECONDS = 10, 300
 _CONNECTIONS = 64
+ENGINE_LOST = "the Docker engine has stopped, or the connection to it was lost"
+
+Messages = Generator[dict[str, Any], None, None]  # Closing it ends the call.
 
 
 class Engine:
@@ -56,9 +62,37 @@ class Engine:
         with path.open("wb") as file:
             file.writelines(self.api.get_image(image_id))
 
+    def pull(
+        self, name: str, platform: str | None, login: Mapping[str, str], silence: float
+    ) -> Messages:
+        """The SDK's own would wait for ever. After that much silence this raises TimeoutError."""
+        repository, tag = docker.utils.parse_repository_tag(name)
+        return self.messages(
+            "/images/create",
+            params={"fromImage": repository, "tag": tag or "latest", "platform": platform},
+            headers={"X-Registry-Auth": docker.auth.encode_header(login)},
+            timeout=silence,
+        )
+
     def build_cache(self) -> list[dict[str, Any]]:
-        reply = self._request("GET", "/system/df", params={"type": "build-cache"}, timeout=300)
-        return list(reply.json().get("BuildCache") or ())
+        settings = {"type": "build-cache", "verbose": "1"}
+        usage = self._request("GET", "/system/df", params=settings, timeout=_CALL_SECONDS).json()
+        since_api_1_52 = (usage.get("BuildCacheUsage") or {}).get("Items")
+        return list(since_api_1_52 or usage.get("BuildCache") or ())
+
+    def messages(self, path: str, **options: Any) -> Messages:
+        """The reply to a pull, build or load. Its last message has "error" if that has failed."""
+        try:
+            with self.post(path, **options) as response:
+                for message in map(json.loads, filter(bytes.strip, response.iter_lines(None))):
+                    details = message.get("errorDetail") or {}  # "error" is deprecated.
+                    yield message | {"error": message.get("error") or details.get("message")}
+        except docker.errors.APIError as error:
+            yield {"error": reason(error)}
+        except requests.RequestException as error:
+            if any(isinstance(cause, ReadTimeoutError) for cause in error.args):
+                raise TimeoutError(f"the engine was silent for {options['timeout']:g} s") from None
+            raise
 
     def post(self, path: str, **options: Any) -> requests.Response:
         """For a call that the SDK lacks. Returns once the reply has begun."""
@@ -83,4 +117,6 @@ def engine_faults(what: str) -> Iterator[None]:
 
 
 def reason(error: Exception) -> str:
+    if isinstance(error, requests.ConnectionError | requests.exceptions.ChunkedEncodingError):
+        return f"{ENGINE_LOST} ({error})"
     return str(getattr(error, "explanation", None) or error)

@@ -36,13 +36,13 @@ def scratch() -> Path:
                 "Name a folder on a local disk."
             )
         return _private(folder / f"tmax-gym-{os.geteuid()}")
-    if file_system(home()) in _LOCAL_DISKS:
+    if file_system(home()) in _LOCAL_DISKS and _may_be_ours(home() / "scratch"):
         return _private(home() / "scratch")
     for name in filter(None, (*_SHARED_FOLDERS, os.environ.get("TMPDIR"))):
         if os.access(name, os.W_OK) and file_system(Path(name)) in _LOCAL_DISKS:
             return _private(Path(name).resolve() / f"tmax-gym-{os.geteuid()}")
     raise SandboxError(
-        f"{home()} is on {file_system(home())}, which cannot hold images, and no local disk was "
+        f"{home()} (on {file_system(home())}) cannot hold your images, and no local disk was "
         "found. Set TMAX_GYM_SCRATCH to a folder on one (in a container: on a volume)."
     )
 
@@ -51,6 +51,14 @@ def file_system(path: Path) -> str:
     kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
     path = path.resolve()
     return next((kinds[str(p)] for p in (path, *path.parents) if str(p) in kinds), "unknown")
+
+
+def _may_be_ours(folder: Path) -> bool:
+    """Several users may share a home."""
+    try:
+        return folder.lstat().st_uid == os.geteuid()
+    except OSError:
+        return os.access(folder.parent, os.W_OK)
 
 
 def _made(folder: Path, mode: int = 0o777) -> Path:

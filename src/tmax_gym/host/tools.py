@@ -9,6 +9,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from tmax_gym.errors import SandboxError
 from tmax_gym.host import paths, pins
 from tmax_gym.host.progress import report
 
@@ -36,7 +37,10 @@ def find_tools() -> Tools:
     if not complete.exists():
         if tools := _system_tools():
             return tools
-        _install(prefix, complete)
+        try:
+            _install(prefix, complete)
+        except OSError as error:
+            raise SandboxError(f"cannot install the tools into {prefix}: {error}") from None
     parts = "bin/crun", "bin/buildah", "bin/pasta", "lib/podman/netavark", _SECCOMP_PROFILE
     return Tools(*(prefix / part for part in parts))
 

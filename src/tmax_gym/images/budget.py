@@ -54,7 +54,7 @@ class Budget:
         self._lock = FileLock(folder / "locks" / "budget")
 
     def limit(self, used: int) -> int:
-        named, free = _named_limit(), self._store.free()
+        named, free = named_size(VARIABLE), self._store.free()
         if free is None:
             return _ON_AN_UNSEEN_DISK if named is None else named
         if named is None:
@@ -92,10 +92,12 @@ class Budget:
 
     def _admits(self, running: set[str], unlike: Collection[str], patient: bool) -> bool:
         records = self._store.own_records()
-        limit, peak = self.limit(self._store.used(records)), _likely_peak(records, unlike)
-        jobs = len(running) + 1
+        limit, peaks = self.limit(self._store.used(records)), _peaks(records, unlike)
+        jobs, peak = len(running) + 1, max(peaks[-_RECENT:], default=0)
         if running and jobs * (peak or _UNKNOWN_PEAK) > limit / 2:  # Do not empty the store.
             return False
+        # One of the jobs may be as large as any before. That is no reason to wait or to refuse.
+        self._trim(records, min(max(peaks, default=0) + (jobs - 1) * peak, limit // 2))
         if self._trim(records, jobs * peak):
             return True
         if running or patient:
@@ -132,17 +134,18 @@ class Budget:
         return True
 
 
-def _named_limit() -> int | None:
-    if not (size := os.environ.get(VARIABLE, "").strip()):
+def named_size(variable: str) -> int | None:
+    """In bytes."""
+    if not (size := os.environ.get(variable, "").strip()):
         return None
     try:
         return megabytes(size) << 20
     except ValueError as error:
-        raise SandboxError(f"{VARIABLE}: {error}") from None
+        raise SandboxError(f"{variable}: {error}") from None
 
 
-def _likely_peak(records: Mapping[str, Record], unlike: Collection[str]) -> int:
-    """0 if there is nothing to go by."""
+def _peaks(records: Mapping[str, Record], unlike: Collection[str]) -> list[int]:
+    """What each image took while it was being stored, from the oldest on."""
     owners = Counter(layer for record in records.values() for layer in record.sizes)
 
     def peak(record: Record) -> int:
@@ -150,8 +153,7 @@ def _likely_peak(records: Mapping[str, Record], unlike: Collection[str]) -> int:
         return sum(own) + int(_COPIES * max(own, default=1))
 
     alike = (records[key] for key in records.keys() - _bases(records) - {*unlike})
-    latest = sorted((record for record in alike if record.sizes), key=lambda record: record.made)
-    return max(map(peak, latest[-_RECENT:]), default=0)
+    return [*map(peak, sorted((each for each in alike if each.sizes), key=lambda each: each.made))]
 
 
 def _bases(records: Mapping[str, Record]) -> set[str]:

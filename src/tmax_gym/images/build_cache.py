@@ -27,6 +27,7 @@ class BuildCache:
     @contextmanager
     def building(self) -> Iterator[None]:
         """An entry does not say who made it, so this goes by the time."""
+        self.prune()  # The steps of a build that was stopped were still in use when it ended.
         began = datetime.fromisoformat(self._engine.api.info()["SystemTime"])
         try:
             yield

@@ -3,31 +3,33 @@
 import fcntl
 import json
 import os
+import re
 import resource
 import shlex
+import shutil
 import subprocess
-import threading
-from collections import deque
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tmax_gym.errors import SandboxError
 from tmax_gym.host import leases
 from tmax_gym.host.ids import available_ids
-from tmax_gym.host.launcher import SETUP_FAILED, in_namespaces
+from tmax_gym.host.launcher import in_namespaces
 from tmax_gym.host.tools import Tools, pasta_can_run
 from tmax_gym.images import recipes
-from tmax_gym.images.batches import report_step
 from tmax_gym.images.contexts import on_disk
+from tmax_gym.images.following import follow, memory_limit, stall_limit
 from tmax_gym.images.layout import write_hollow_image
-from tmax_gym.images.recipes import LOG_LINES, BuildError
+from tmax_gym.images.mishaps import Mishaps
+from tmax_gym.images.recipes import BuildError
 from tmax_gym.images.registries import Registries
+from tmax_gym.images.storage import Storage
 from tmax_gym.tasks.model import ImageRecipe
 
-_LINE_CHARS, _AT_ONCE = 2000, 200
+_AT_ONCE, _RESERVE_BYTES = 200, 256 << 10
 # Started by root, pasta drops the right to open the namespace that buildah names. Open it for it.
 _PASTA_WRAPPER = """#!/bin/sh
 for argument; do
@@ -52,9 +54,12 @@ class Buildah:
     @contextmanager
     def session(cls, store: Path, tools: Tools, alone: bool = False) -> Iterator["Buildah"]:
         """With `alone`, waits until no other session is open, and holds them off."""
+        _keep_room_to_remove(store)
         with leases.lease(store / "work") as workspace:
             buildah = cls(store, tools, workspace)
             try:
+                for folder in leases.abandoned(workspace.parent):
+                    _remove(folder)
                 buildah._write_settings()
                 buildah._sweep()
                 with leases.locked(store, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
@@ -69,7 +74,12 @@ class Buildah:
         with os.fdopen(os.memfd_create("logins"), "w") as logins:
             print(registries.logins(), file=logins, flush=True)
             options = [f"--authfile=/proc/self/fd/{logins.fileno()}", *self._registry_options()]
-            self._run("pull", *options, source, timeout=timeout, files=[logins.fileno()])
+
+            def pull(left: float, stall: float) -> None:
+                files, checks = [logins.fileno()], [stall_limit(stall)]
+                self._run("pull", *options, source, timeout=left, files=files, checks=checks)
+
+            recipes.pull_patiently(pull, timeout)
 
     def build(self, recipe: ImageRecipe, tag: str, tidy: bool = True) -> None:
         assert recipe.context
@@ -89,10 +99,27 @@ class Buildah:
         options += [*self._registry_options(), f"--file={file}", f"--tag={tag}"]
         options += [f"--build-arg={name}={value}" for name, value in recipe.arguments.items()]
         options += [f"--target={recipe.target}"] * bool(recipe.target)
-        folder = recipe.context
+        folder, entries = recipe.context, recipes.context(recipe) if tidy else []
         if tidy:
-            folder = on_disk(recipes.context(recipe), folder, self.workspace / "context")
-        self._run("build", *options, str(folder), timeout=recipe.build_timeout)
+            folder = on_disk(entries, folder, self.workspace / "context")
+        mishaps = Mishaps(entries, lambda: shutil.disk_usage(self.store).free)
+        began, sound = time.time(), set[str]()
+
+        def read(line: str) -> str:
+            if not mishaps.found and (stored := re.fullmatch(r"--> (\w{12})\n", line)):
+                sound.add(stored[1])
+            mishaps.read(line)
+            return mishaps.found
+
+        checks, timeout = [lambda _: mishaps.found, memory_limit()], recipe.build_timeout
+        try:
+            with mishaps.looking():
+                self._run("build", *options, str(folder), timeout=timeout, checks=checks, read=read)
+        except BuildError as error:
+            if error.mishap:  # The step may have been cached before the build could be stopped.
+                steps = Storage(self.store / "storage").steps_since(began, tag)
+                self.remove([step for step in steps if step[:12] not in sound])
+            raise mishaps.explain(error) from None
 
     def tag(self, name: str, tag: str) -> None:
         self._run("tag", name, tag)
@@ -122,8 +149,9 @@ class Buildah:
             self.remove(log.split()[-1:])
 
     def remove_all(self) -> None:
-        for part in ("storage", "state"):
-            _remove(self.store / part)
+        for part in ("state", "storage"):
+            with suppress(FileNotFoundError):  # At once: half a store would pass for a whole one.
+                (self.store / part).rename(self.workspace / part)
 
     def inspect(self, tag: str) -> tuple[str, dict[str, Any]]:
         """The image's id and its settings."""
@@ -132,14 +160,12 @@ class Buildah:
 
     def measure(self, paths: Sequence[Path]) -> int:
         """In bytes of the disk. Only the namespace's root may enter every folder of a layer."""
-        command = in_namespaces(["du", "-sk", "--", *map(str, paths)])
-        lines = _follow(command, dict(os.environ), 600, keep_all=True).splitlines()
+        command = ["du", "-sk", "--", *map(str, paths)]
+        lines = follow(command, os.environ, 600, keep_all=True).splitlines()
         return sum(int(line.split()[0]) << 10 for line in lines)
 
     def _sweep(self) -> None:
         """Remove what killed builds left. Their containers look live, so only when none runs."""
-        for folder in leases.abandoned(self.workspace.parent):
-            _remove(folder)
         with suppress(BlockingIOError), leases.locked(self.store, fcntl.LOCK_EX | fcntl.LOCK_NB):
             if any((self.store / "storage/overlay-containers").glob("*/userdata")):
                 with suppress(BuildError):
@@ -168,13 +194,8 @@ class Buildah:
         (self.workspace / "pasta").chmod(0o700)
         (self.workspace / "registries.conf.d").mkdir()
 
-    def _run(
-        self,
-        *arguments: str,
-        timeout: float = 600,
-        keep_all: bool = False,
-        files: Sequence[int] = (),
-    ) -> str:
+    def _run(self, *arguments: str, timeout: float = 600, **options: Any) -> str:
+        """`options` are those of `follow`."""
         workspace, ids = self.workspace, available_ids()
         command = [
             str(self.tools.buildah),
@@ -201,56 +222,19 @@ class Buildah:
             env["_CONTAINERS_USERNS_CONFIGURED"] = "done"
             env["_CONTAINERS_ROOTLESS_UID"] = str(os.geteuid())
             env["_CONTAINERS_ROOTLESS_GID"] = str(os.getegid())
-        if keep_all:
+        if options.get("keep_all"):
             command.insert(1, "--log-level=fatal")
-        return _follow(in_namespaces(command), env, timeout, keep_all, files)
+        return follow(command, env, timeout, **options)
 
 
-def _follow(
-    command: list[str],
-    env: dict[str, str],
-    timeout: float,
-    keep_all: bool,
-    files: Sequence[int] = (),
-) -> str:
-    """Run to the end, showing each build step. Returns the output, or its last lines."""
-    lines: deque[str] = deque(maxlen=None if keep_all else LOG_LINES)
-    step, expired = "", threading.Event()
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=env,
-        encoding="utf-8",
-        errors="replace",
-        pass_fds=files,
-        start_new_session=True,
-    ) as process:
-
-        def expire() -> None:
-            expired.set()
-            process.terminate()
-
-        assert process.stdout
-        timer = threading.Timer(timeout, expire)
-        try:
-            timer.start()
-            while line := process.stdout.readline(_LINE_CHARS):
-                lines.append(line)
-                if line.startswith(("STEP ", "[")) and "STEP " in line[:16]:
-                    step = line.strip()
-                    report_step(step)
-            process.wait()
-        finally:
-            timer.cancel()
-            process.terminate()
-    log = "".join(lines)
-    if process.returncode == SETUP_FAILED and log.startswith("cannot set up"):
-        raise SandboxError(f"{log.strip()}. Run `tmax-gym doctor` for the fix.")
-    if process.returncode:
-        raise BuildError(step, log.rstrip(), expired.is_set())
-    return log
+def _keep_room_to_remove(store: Path) -> None:
+    """buildah writes its index anew to remove an image, which a full disk would not let it."""
+    reserve, size = store / "reserve", _RESERVE_BYTES + 2 * Storage.index_size(store / "storage")
+    if (free := shutil.disk_usage(store).free) < size:
+        reserve.unlink(missing_ok=True)
+    elif free > 4 * size:
+        with suppress(OSError), reserve.open("ab") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
 
 
 def _users_file(name: str) -> Path | None:

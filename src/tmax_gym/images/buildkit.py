@@ -14,16 +14,16 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
-import docker.errors
-import requests
 from docker.utils.build import exclude_paths
 
-from tmax_gym.host.engine import Engine, reason
+from tmax_gym.host.engine import Engine
 from tmax_gym.images.batches import report_step
 from tmax_gym.images.contexts import Entry
+from tmax_gym.images.mishaps import Mishaps
 from tmax_gym.images.recipes import LOG_LINES, BuildError, dockerfile
 from tmax_gym.tasks.model import ImageRecipe
 
@@ -39,33 +39,31 @@ def build(
     tag: str,
     labels: dict[str, str],
     network: bool,
+    mishaps: Mishaps,
 ) -> None:
     """The images that it starts from must be on the engine. Raises BuildError."""
     settings = {"t": tag, "forcerm": "1"}
     settings |= {"buildargs": json.dumps(dict(recipe.arguments)), "labels": json.dumps(labels)}
     settings |= {"target": recipe.target or "", "platform": recipe.platform or ""}
     settings["networkmode"] = "" if network else "none"
-    deadline, progress = time.monotonic() + recipe.build_timeout, _Progress()
-    try:
-        with tempfile.TemporaryFile() as archive:
-            settings |= _pack(recipe, entries, archive)
-            with engine.post(
-                "/build",
-                params={name: value for name, value in settings.items() if value},
-                data=archive,
-                headers={"Content-Type": "application/x-tar"},
-                timeout=recipe.build_timeout,
-            ) as response:
-                for line in filter(None, response.iter_lines(None)):
-                    progress.take(json.loads(line))
+    deadline, progress = time.monotonic() + recipe.build_timeout, _Progress(mishaps)
+    with tempfile.TemporaryFile() as archive, mishaps.looking():
+        settings |= _pack(recipe, entries, archive)
+        messages = engine.messages(
+            "/build",
+            params={name: value for name, value in settings.items() if value},
+            data=archive,
+            headers={"Content-Type": "application/x-tar"},
+            timeout=recipe.build_timeout,
+        )
+        try:
+            with closing(messages):  # That makes the engine stop.
+                for message in messages:
+                    progress.take(message)
                     if time.monotonic() > deadline:
-                        raise progress.failure("", timed_out=True)
-    except docker.errors.APIError as error:
-        raise progress.failure(reason(error)) from None
-    except requests.RequestException:
-        if time.monotonic() > deadline:
+                        raise TimeoutError
+        except TimeoutError:
             raise progress.failure("", timed_out=True) from None
-        raise
 
 
 def _pack(recipe: ImageRecipe, entries: Sequence[Entry], archive: IO[bytes]) -> dict[str, str]:
@@ -115,16 +113,17 @@ def _add_text(tar: tarfile.TarFile, member: tarfile.TarInfo, text: bytes) -> Non
 class _Progress:
     """Shows each step, and keeps the end of the log."""
 
-    def __init__(self) -> None:
-        self._step, self._seen = "", set[str]()
-        self._lines: deque[str] = deque([""], maxlen=LOG_LINES)
+    def __init__(self, mishaps: Mishaps) -> None:
+        self._step, self._seen, self._mishaps, self._half_line = "", set[str](), mishaps, ""
+        self._lines: deque[str] = deque(maxlen=LOG_LINES)
 
     def take(self, message: dict[str, Any]) -> None:
-        if message.get("error"):
+        if message["error"]:
             raise self.failure(message["error"])
         if (text := message.get("stream", "")).startswith(("STEP ", "Step ")):
             self._begin(text.partition("\n")[0])
-        self._log(text)
+        else:
+            self._log(text)
         if message.get("id") == "moby.buildkit.trace":
             for number, part in _fields(base64.b64decode(message["aux"])):
                 fields = dict(_fields(part))
@@ -132,9 +131,12 @@ class _Progress:
                     self._log(fields.get(_LOG_TEXT, b"").decode(errors="replace"))
                 elif number == _VERTEX and _VERTEX_STARTED in fields:
                     self._begin(fields.get(_VERTEX_NAME, b"").decode(errors="replace"))
+        if self._mishaps.found:
+            raise self.failure("")
 
     def failure(self, error: str, timed_out: bool = False) -> BuildError:
-        return BuildError(self._step, f"{''.join(self._lines)}{error}".rstrip(), timed_out)
+        log = "\n".join(filter(None, [*self._lines, self._half_line, error]))
+        return self._mishaps.explain(BuildError(self._step, log, timed_out))
 
     def _begin(self, step: str) -> None:
         if step not in self._seen and re.match(r"(?i)(step |\[(\S+ +)? *)\d+/\d", step):
@@ -143,7 +145,10 @@ class _Progress:
             report_step(step)
 
     def _log(self, text: str) -> None:
-        self._lines += (line[-2000:] for line in text.splitlines(keepends=True))
+        *lines, self._half_line = (x[-2000:] for x in re.split("[\r\n]", self._half_line + text))
+        for line in filter(None, lines):
+            self._lines.append(line)
+            self._mishaps.read(line)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:

@@ -5,10 +5,10 @@ import re
 import shutil
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import docker.errors
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.host import paths
-from tmax_gym.host.engine import Engine, engine_faults, reason
+from tmax_gym.host.engine import Engine, engine_faults
 from tmax_gym.host.platforms import this_platform
 from tmax_gym.host.progress import printable
 from tmax_gym.images import buildkit, contexts, recipes
@@ -26,8 +26,9 @@ from tmax_gym.images.bundled import MAKER_IMAGE, Bundled
 from tmax_gym.images.engine_layers import apportion, layer_names, step_sizes
 from tmax_gym.images.holds import HeldError
 from tmax_gym.images.logins import find_login
+from tmax_gym.images.mishaps import Mishaps
 from tmax_gym.images.model import Image, Stored
-from tmax_gym.images.recipes import TAG_PREFIX, BuildError
+from tmax_gym.images.recipes import STALLED, TAG_PREFIX, BuildError
 from tmax_gym.images.records import Record, layer_sizes
 from tmax_gym.images.registries import repository
 from tmax_gym.tasks.model import STARTER_IMAGE, ImageRecipe
@@ -35,8 +36,7 @@ from tmax_gym.tasks.model import STARTER_IMAGE, ImageRecipe
 ROLE_LABEL = "tmax-gym.role"  # On our containers and volumes.
 _NAME_LABEL = "tmax-gym.name"
 _BUSY = re.compile(r"too ?many ?requests|\b(429|50[234])\b", re.IGNORECASE)
-_NO_SUCH_IMAGE = re.compile(r"not found|unknown|denied|no matching manifest|invalid reference")
-_PAUSES = (1, 2, 4, 8, 16)
+_LOAD_SECONDS = 3600
 _CONFLICT = 409
 
 
@@ -93,7 +93,11 @@ class EngineImages(Store):
         return None
 
     def drop_leftovers(self, before: float, running: Collection[str]) -> None:
-        """Each build has dropped its own."""
+        """Each build has dropped its own, unless it was killed."""
+        for folder in (self.folder / "work").glob("*"):
+            if folder.name not in running:
+                shutil.rmtree(folder, ignore_errors=True)
+        BuildCache(self._engine(), self.folder).prune()
 
     def _base_names(self, recipe: ImageRecipe) -> list[str]:
         if recipes.bundled(recipe):
@@ -106,7 +110,7 @@ class EngineImages(Store):
 
     def _pull(self, key: str, recipe: ImageRecipe) -> Record:
         with engine_faults(f"pull the image {(name := str(recipe.name))}"):
-            _pull_patiently(self._engine(), name, recipe)
+            recipes.pull_patiently(partial(_pull, self._engine(), recipe), recipe.build_timeout)
             self._engine().api.tag(name, TAG_PREFIX + key)
             return self._describe(key, name, [name])
 
@@ -117,7 +121,7 @@ class EngineImages(Store):
 
     def _build_bundled(self, key: str, bundled: Bundled, bases: Mapping[str, str]) -> Record:
         here = self._can_fetch_packages()
-        with self._scratch() as folder:
+        with self._scratch(key) as folder:
             context = (bundled.make_context if here else bundled.make_portable_context)(folder)
             recipe, entries = ImageRecipe(context=context), contexts.as_saved(context)
             if not (here or self._bridged()):
@@ -125,11 +129,12 @@ class EngineImages(Store):
             return self._build_there(key, recipe, entries, bundled.name, bases, network=not here)
 
     def _load(self, key: str, name: str, write: Callable[[Path], None]) -> Record:
-        with self._scratch() as path, engine_faults(f"load the image {name}"):
+        with self._scratch(key) as path, engine_faults(f"load the image {name}"):
             write(path)
             with path.open("rb") as file:
-                messages = list(self._engine().api.load_image(file, quiet=True))
-            for problem in filter(None, (message.get("error") for message in messages)):
+                options = {"params": {"quiet": "1"}, "data": file, "timeout": _LOAD_SECONDS}
+                messages = list(self._engine().messages("/images/load", **options))
+            for problem in filter(None, (message["error"] for message in messages)):
                 raise SandboxError(printable(f"the engine refused the image {name}: {problem}"))
             if not self.find(key):  # It came with no name.
                 said = "".join(message.get("stream", "") for message in messages)
@@ -203,8 +208,17 @@ class EngineImages(Store):
                     engine.api.tag(TAG_PREFIX + base_key, base, force=True)
                     self.records.add_tag(base_key, base)
             with BuildCache(engine, self.folder).building():
-                labels = {_NAME_LABEL: name}
-                buildkit.build(engine, recipe, entries, TAG_PREFIX + key, labels, network)
+                tag, labels, mishaps = (
+                    TAG_PREFIX + key,
+                    {_NAME_LABEL: name},
+                    Mishaps(entries, self.free),
+                )
+                try:
+                    buildkit.build(engine, recipe, entries, tag, labels, network, mishaps)
+                except BuildError:
+                    if engine.find_image(tag):  # It was finished before it could be stopped.
+                        engine.api.remove_image(tag, force=True)
+                    raise
             users = [base for base, base_key in bases.items() if not self.records.get(base_key)]
             return self._describe(key, name, users_bases=users)
 
@@ -223,32 +237,28 @@ class EngineImages(Store):
         return Record(_image(found), name, [*tags], [], round(found["Size"] / 2**20, 1), sizes)
 
     @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        """A path with nothing there yet."""
-        with tempfile.TemporaryDirectory(dir=paths.home()) as folder:
-            yield Path(folder, "image")
-
-
-def _pull_patiently(engine: Engine, name: str, recipe: ImageRecipe) -> None:
-    deadline, login = time.monotonic() + recipe.build_timeout, find_login(repository(name))
-    options = {"platform": recipe.platform, "auth_config": login.for_engine() if login else {}}
-    for pause in (*_PAUSES, None):
-        problem = ""
+    def _scratch(self, key: str) -> Iterator[Path]:
+        """A path with nothing there yet, for whoever holds that key's lock."""
+        shutil.rmtree(folder := self.folder / "work" / key, ignore_errors=True)
         try:
-            for message in engine.api.pull(name, stream=True, decode=True, **options):
-                problem = message.get("error") or problem
+            folder.mkdir(parents=True)
+            yield folder / "image"
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _pull(engine: Engine, recipe: ImageRecipe, left: float, stall: float) -> None:
+    deadline, name = time.monotonic() + left, str(recipe.name)
+    login = found.for_engine() if (found := find_login(repository(name))) else {}
+    try:
+        with closing(engine.pull(name, recipe.platform, login, stall)) as messages:
+            for message in messages:
+                if problem := message["error"]:
+                    raise BuildError("", problem, is_busy=bool(_BUSY.search(problem)))
                 if time.monotonic() > deadline:
-                    raise BuildError("", problem, timed_out=True)
-        except docker.errors.APIError as error:
-            problem = reason(error)
-        if not problem:
-            return
-        busy = _BUSY.search(problem)
-        if not busy and _NO_SUCH_IMAGE.search(problem):
-            raise BuildError("", problem)
-        if not (busy and pause) or time.monotonic() + pause > deadline:
-            raise SandboxError(printable(f"cannot pull the image {name}: {problem}"))
-        time.sleep(pause)
+                    raise BuildError("", "", timed_out=True)
+    except TimeoutError:
+        raise BuildError("", "", mishap=STALLED) from None
 
 
 def _untag(engine: Engine, tag: str) -> None:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tmax_gym.errors import SandboxError, TaskError, TmaxGymError
@@ -17,14 +18,23 @@ STARTER_RECIPE = ImageRecipe(STARTER_IMAGE)
 KEEPER_RECIPE = ImageRecipe(KEEPER.name)
 TAG_PREFIX = "localhost/tmax-gym/"
 LOG_LINES = 30
+STALLED = "the registry has stalled, or keeps asking us to wait"
+_STALL_SECONDS, _PAUSES = 90, (1, 2, 4, 8, 16)  # buildah waits up to 60 s after a 429.
 _STARTER_NAMES = {STARTER_IMAGE, f"{STARTER_IMAGE}:latest"}
 _MACHINE_FAULTS = re.compile(
     r"no space left|disk quota|pinging container registry|dial tcp|too ?many ?requests"
     r"|unexpected EOF|status ?(code)?: (429|5\d\d)|temporary failure (in name resolution|resolving)"
     r"|error running container|pasta failed|Client\.Timeout|network bridge not found"
     r"|could ?n.t resolve|network is unreachable|connection (timed out|reset by)|read timed out"
-    r"|exit (status|code:) 137|invalid username/password",
+    r"|(exit status|code:) (137|143)|invalid username/password|context cancel+ed"
+    r"|input/output error|cannot allocate memory|too many open files|signal: (killed|terminated)"
+    r"|code = (Unavailable|Canceled)",
     re.IGNORECASE,
+)
+_NO_SUCH_IMAGE = re.compile(
+    r"(manifest|name) unknown|not found(:|$)|StatusCode: 404|access (to .* is )?denied|denied: "
+    r"|no matching manifest|no image found|invalid reference|must be lowercase|max depth exceeded",
+    re.MULTILINE,
 )
 # buildah looks through every stored image for a cached step, and fails if one goes meanwhile.
 _EVICTION = re.compile(
@@ -42,16 +52,37 @@ class BuildError(Exception):
     step: str
     log: str
     timed_out: bool = False
+    mishap: str = ""  # What the machine did to it, if we have seen that.
+    is_busy: bool = False  # The registry may answer a later try.
 
     def blame(self, name: str, recipe: ImageRecipe) -> TmaxGymError:
+        """A build is the task's fault unless there is a sign against that. Else the reverse."""
         what = f"took over {recipe.build_timeout:g} s" if self.timed_out else "failed"
-        where = f" at {self.step}" if self.step else ""
-        message = printable(f"making the image {name} {what}{where}\nThe log ends:\n{self.log}")
-        machine = self.timed_out or self.met_an_eviction() or _MACHINE_FAULTS.search(self.log)
-        return SandboxError(message) if machine else TaskError(message)
+        where = f" at {self.step}" * bool(self.step) + f": {self.mishap}" * bool(self.mishap)
+        log = f"\nThe log ends:\n{self.log}" * bool(self.log)
+        message = printable(f"making the image {name} {what}{where}{log}")
+        machine = self.timed_out or self.mishap or self.is_busy or self.met_an_eviction()
+        if machine or bundled(recipe) or _MACHINE_FAULTS.search(self.log):
+            return SandboxError(message)
+        is_tasks = recipe.context or (recipe.name and _NO_SUCH_IMAGE.search(self.log))
+        return TaskError(message) if is_tasks else SandboxError(message)
 
     def met_an_eviction(self) -> bool:
         return bool(_EVICTION.search(self.log))
+
+
+def pull_patiently(pull: Callable[[float, float], None], timeout: float) -> None:
+    """`pull` gets the seconds that are left, and those after which it counts as stalled."""
+    deadline = time.monotonic() + timeout
+    for pause in (*_PAUSES, None):
+        stall, left = min(_STALL_SECONDS, timeout / 3), deadline - time.monotonic()
+        try:
+            return pull(left, stall)
+        except BuildError as error:
+            may_pass = error.is_busy or error.mishap == STALLED
+            if not (may_pass and pause) or time.monotonic() + pause + stall > deadline:
+                raise
+            time.sleep(pause)
 
 
 def recipe_key(recipe: ImageRecipe, as_in_0_1: bool = False) -> str:

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+_IMAGES, _LAYERS = "overlay-images/images.json", "overlay-layers/layers.json"
 
 
 class Storage:
@@ -13,8 +16,14 @@ class Storage:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         # In this order: a layer is there before any image that has it.
-        self._images = _by_id(folder / "overlay-images/images.json")
-        self._layers = _by_id(folder / "overlay-layers/layers.json")
+        self._images = _by_id(folder / _IMAGES)
+        self._layers = _by_id(folder / _LAYERS)
+
+    @staticmethod
+    def index_size(folder: Path) -> int:
+        with suppress(FileNotFoundError):
+            return sum((folder / name).stat().st_size for name in (_IMAGES, _LAYERS))
+        return 0
 
     def packed_sizes(self) -> dict[str, int]:
         return {name: layer.get("diff-size", 0) for name, layer in self._layers.items()}
@@ -47,6 +56,16 @@ class Storage:
             if own and own[0] not in needed and self._time_of(own[0]) < before
         ]
         return sorted(found, key=lambda image_id: -len(layers[image_id]))
+
+    def steps_since(self, start: float, tag: str) -> list[str]:
+        """The images with a newer top layer, and that tag or none. Children come first."""
+        return [
+            image_id
+            for image_id, image in reversed(self._images.items())
+            if {*image.get("names", ())} <= {f"{tag}:latest"}
+            and image.get("layer") in self._layers
+            and self._time_of(image["layer"]) >= start
+        ]
 
     def orphans(self, before: float) -> list[list[str]]:
         """The older layers of each pull that was cut short, as digests from the lowest up."""

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tmax_gym.errors import SandboxError
+from tmax_gym.errors import SandboxError, UnsupportedTaskError
 from tmax_gym.host import paths
 from tmax_gym.host.ids import available_ids
 from tmax_gym.host.platforms import this_platform
@@ -24,6 +24,7 @@ from tmax_gym.images.storage import Storage
 from tmax_gym.tasks.model import ImageRecipe
 
 _TRIES = 10  # Another try is cheap: the steps so far are cached.
+_MOST_LAYERS = 128  # As in Docker. A few more would not fit the one page of a mount's options.
 
 
 class ImageStore(Store):
@@ -159,6 +160,8 @@ class ImageStore(Store):
         storage = self._storage()
         known = layer_sizes(self.records.all())
         layers = list(storage.layers_of(image_id))
+        if len(layers) > _MOST_LAYERS:
+            raise UnsupportedTaskError(f"{name} has {len(layers)} layers: over {_MOST_LAYERS}")
         sizes = {each: known.get(each) or buildah.measure(storage.paths(each)) for each in layers}
         links, size_mb = list(map(storage.link, layers)), round(sum(sizes.values()) / 2**20, 1)
         return Record(Image.from_config(key, config), name, tags, links, size_mb, sizes)
