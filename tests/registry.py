@@ -45,10 +45,13 @@ class Registry(ThreadingHTTPServer):
         self.address = f"127.0.0.1:{self.server_port}"
         self.requests, self.blobs, self.manifests = [], {}, {}
         self.refusals = 0  # How many more requests for the manifest get a 429.
+        self.stalls, self.stalls_at = 0, "/blobs/"  # How many more replies stop halfway, and where.
+        self.closing = threading.Event()
         self.login = None  # The "user:password" that it demands.
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -104,7 +107,11 @@ class Handler(BaseHTTPRequestHandler):
         if status == 401:
             self.send_header("WWW-Authenticate", 'Basic realm="tests"')
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and registry.stalls and registry.stalls_at in self.path:
+            registry.stalls -= 1
+            self.wfile.write(body[: len(body) // 2])
+            registry.closing.wait()
+        elif self.command == "GET":
             self.wfile.write(body)
 
     do_HEAD = do_GET

@@ -6,7 +6,6 @@ import os
 import re
 import resource
 import shlex
-import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from typing import Any
 from tmax_gym.host import leases
 from tmax_gym.host.ids import available_ids
 from tmax_gym.host.launcher import in_namespaces
+from tmax_gym.host.room import free_bytes
 from tmax_gym.host.tools import Tools, pasta_can_run
 from tmax_gym.images import recipes
 from tmax_gym.images.contexts import on_disk
@@ -102,7 +102,7 @@ class Buildah:
         folder, entries = recipe.context, recipes.context(recipe) if tidy else []
         if tidy:
             folder = on_disk(entries, folder, self.workspace / "context")
-        mishaps = Mishaps(entries, lambda: shutil.disk_usage(self.store).free)
+        mishaps = Mishaps(entries, lambda: free_bytes(self.store))
         began, sound = time.time(), set[str]()
 
         def read(line: str) -> str:
@@ -230,7 +230,7 @@ class Buildah:
 def _keep_room_to_remove(store: Path) -> None:
     """buildah writes its index anew to remove an image, which a full disk would not let it."""
     reserve, size = store / "reserve", _RESERVE_BYTES + 2 * Storage.index_size(store / "storage")
-    if (free := shutil.disk_usage(store).free) < size:
+    if (free := free_bytes(store)) < size:
         reserve.unlink(missing_ok=True)
     elif free > 4 * size:
         with suppress(OSError), reserve.open("ab") as file:

@@ -14,11 +14,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tmax_gym.host.room import NEARLY_FULL
 from tmax_gym.images.contexts import Entry
 from tmax_gym.images.recipes import BuildError
 
 OVERLOOK = "TMAX_GYM_KEEP_SUSPECT_BUILDS"
-_NEARLY_FULL, _LARGEST_SCRIPT = 16 << 20, 1 << 20
+_LARGEST_SCRIPT = 1 << 20
 _NEARBY_LINES, _LOOK_SECONDS = 12, 0.05
 # A download is lost where a downloader gives up near a line with a cause that may pass. Either
 # alone is common in sound builds: a try that is repeated, or a package that does not exist.
@@ -91,7 +92,7 @@ class Mishaps:
         return replace(error, mishap=error.mishap or self.found or guess)
 
     def _look(self) -> None:
-        if not self.found and (free := self._free()) is not None and free < _NEARLY_FULL:
+        if not self.found and (free := self._free()) is not None and free < NEARLY_FULL:
             self.found = "the disk that holds the images is full"
 
     def _memory_ran_out(self) -> bool:

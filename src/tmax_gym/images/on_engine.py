@@ -19,6 +19,7 @@ from tmax_gym.host import paths
 from tmax_gym.host.engine import Engine, engine_faults
 from tmax_gym.host.platforms import this_platform
 from tmax_gym.host.progress import printable
+from tmax_gym.host.room import free_bytes
 from tmax_gym.images import buildkit, contexts, recipes
 from tmax_gym.images.base import Store
 from tmax_gym.images.build_cache import BuildCache
@@ -89,7 +90,7 @@ class EngineImages(Store):
         info = self._engine().info
         if sys.platform == "linux" and info["Name"] == socket.gethostname():
             with suppress(OSError):
-                return shutil.disk_usage(info["DockerRootDir"]).free
+                return free_bytes(Path(info["DockerRootDir"]))
         return None
 
     def drop_leftovers(self, before: float, running: Collection[str]) -> None:

@@ -1,6 +1,5 @@
 """The native backend's images, in buildah's storage on the scratch disk."""
 
-import shutil
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ from tmax_gym.host import paths
 from tmax_gym.host.ids import available_ids
 from tmax_gym.host.platforms import this_platform
 from tmax_gym.host.progress import report
+from tmax_gym.host.room import free_bytes
 from tmax_gym.host.tools import find_tools, pasta_can_run
 from tmax_gym.images import recipes
 from tmax_gym.images.base import Store
@@ -71,7 +71,7 @@ class ImageStore(Store):
         return sum(measured.get(layer, packed) for layer, packed in layers.items())
 
     def free(self) -> int:
-        return shutil.disk_usage(self.folder).free
+        return free_bytes(self.folder)
 
     def drop_leftovers(self, before: float, running: Collection[str]) -> None:
         tags = {TAG_PREFIX + key for key in (*running, *self.records.all())}

@@ -28,6 +28,7 @@ from tmax_gym.sandbox.protocol import (
 _ENDING_SECONDS = 5
 _TASKS_FAULTS = re.compile(
     r"unable to find (user|group)|no matching entries|chdir|not a directory|cannot join network"
+    r"|Minimum memory limit"
 )
 
 

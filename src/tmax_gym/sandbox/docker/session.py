@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from docker.types import Mount
 
 from tmax_gym.errors import SandboxError
-from tmax_gym.host.engine import Engine, engine_faults
+from tmax_gym.host.engine import ENGINE_LOST, Engine, engine_faults
 from tmax_gym.images.model import Image
 from tmax_gym.images.on_engine import ROLE_LABEL
 from tmax_gym.sandbox.docker.attachment import attach, hang_up
@@ -28,7 +28,7 @@ _CODE = "/opt/code"
 _PACKAGE = Path(__file__).parents[2]
 _PARTS = ("errors.py", "host", "images/model.py", "sandbox", "tasks")
 _ERROR_STREAM = 2
-_STOP_SECONDS = 60
+_STOP_SECONDS = _SWEEP_SECONDS = 60
 _STARTING_SECONDS = 600  # A keeper that is not running after this long never will.
 
 
@@ -75,7 +75,7 @@ class Session:
         self._doomed.put(container)
 
     def last_words(self) -> str:
-        return self._errors.decode(errors="replace").strip()
+        return self._errors.decode(errors="replace").strip() or f"it was killed, or {ENGINE_LOST}"
 
     def stop(self) -> None:
         """Returns once the engine has removed every container of ours."""
@@ -159,28 +159,29 @@ class Session:
                     yield stream.read(size)
 
     def _tidy(self) -> None:
-        self._sweep()
-        for container in iter(self._doomed.get, None):
-            self.remove(str(container))
+        """Again and again: on a machine that is training, no new keeper may start for days."""
+        while True:
+            self._sweep()
+            due = time.monotonic() + _SWEEP_SECONDS
+            with suppress(Empty):
+                while container := self._doomed.get(timeout=max(0, due - time.monotonic())):
+                    self.remove(container)
+                return
 
     def _sweep(self) -> None:
         with suppress(SandboxError), engine_faults("list containers"):
             # In this order: an owner's keeper runs before it makes any other container.
-            suspects, current = self._containers(), self._containers()
-            now = max((container["Created"] for container in current), default=0)
-            alive = {
-                container["Labels"][OWNER_LABEL]
-                for container in current
-                if container["Labels"][ROLE_LABEL] == "keeper" and _is_alive(container, now)
-            }
+            suspects, keepers = self._containers(), self._containers(role="keeper")
+            now = max((container["Created"] for container in suspects + keepers), default=0)
+            alive = {keeper["Labels"][OWNER_LABEL] for keeper in keepers if _is_alive(keeper, now)}
             for container in suspects:
                 if container["Labels"][OWNER_LABEL] not in alive:
                     self.remove(container["Id"])
 
-    def _containers(self, owner: str = "") -> list[dict[str, Any]]:
+    def _containers(self, owner: str = "", role: str = "") -> list[dict[str, Any]]:
         """The name counts too: an image committed from a sandbox hands its labels on."""
-        label = f"{OWNER_LABEL}={owner}" if owner else OWNER_LABEL
-        found = self.engine.api.containers(all=True, filters={"label": [label, ROLE_LABEL]})
+        labels = [OWNER_LABEL + f"={owner}" * bool(owner), ROLE_LABEL + f"={role}" * bool(role)]
+        found = self.engine.api.containers(all=True, filters={"label": labels})
         return [
             container
             for container in found

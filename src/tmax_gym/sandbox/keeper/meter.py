@@ -1,11 +1,11 @@
 """Samples one sandbox's memory and disk, keeps the peaks, and enforces the disk limit."""
 
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tmax_gym.host.room import NEARLY_FULL, free_bytes
 from tmax_gym.sandbox.keeper import disk, processes
 from tmax_gym.sandbox.keeper.limiter import Limiter, Reading
 from tmax_gym.sandbox.keeper.site import Site
@@ -17,7 +17,7 @@ _BUSY_SECONDS, _IDLE_SECONDS, _DISK_SECONDS = 0.05, 0.2, 0.25
 _DISK_TIME_SHARE = 0.1  # Of one core, however many files the sandbox has made.
 _MB = 1 << 20
 _GRADING_ROOM = 256 * _MB  # What the verifier may still write once the disk limit is hit.
-_NEARLY_FULL, _LEAST_GREED = 16 * _MB, 1024 * _MB
+_LEAST_GREED = 1024 * _MB
 
 
 class Meter:
@@ -48,6 +48,7 @@ class Meter:
         self.starvation.sample(roots, self.is_busy)
         if self.is_busy:
             self._read_memory(roots)
+            self.notice_full_disk(roots)
             self._disk_is_stale = True
         if self._disk_is_stale:
             self._read_disk(roots, max(_DISK_SECONDS, self._disk_cost / _DISK_TIME_SHARE))
@@ -75,12 +76,12 @@ class Meter:
 
     def notice_full_disk(self, roots: Sequence[int]) -> None:
         """Cheap, unless it is."""
-        if not (self._disk_kills or self.fault) and self._room() < _NEARLY_FULL:
+        if not (self._disk_kills or self.fault) and self._room() < NEARLY_FULL:
             self._read_disk(roots, 0)
 
     def _room(self) -> float:
         with suppress(IndexError, OSError):  # An engine removes the folder when the sandbox ends.
-            return shutil.disk_usage(self._folders[0]).free
+            return free_bytes(self._folders[0])
         return float("inf")
 
     def _read_memory(self, roots: Sequence[int]) -> None:
@@ -99,7 +100,7 @@ class Meter:
         # Open files first: one that is deleted in between is then missed once, not counted twice.
         used = disk.in_deleted_files(processes.family(roots)) + self._in_files()
         self._peak_disk = max(self._peak_disk, used)
-        is_full = not self._disk_kills and self._room() < _NEARLY_FULL
+        is_full = not self._disk_kills and self._room() < NEARLY_FULL
         if used >= self._disk_ceiling or (is_full and used >= self._greedy):
             self._disk_kills += 1
             self._disk_ceiling = used + _GRADING_ROOM
