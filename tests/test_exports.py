@@ -45,6 +45,14 @@ def commands(rows):
     return [row["messages"][2]["tool_calls"][0]["function"]["arguments"]["command"] for row in rows]
 
 
+@pytest.mark.parametrize("odd", [{"reward": float("nan")}, {"reward": "1"}, {"outcome": {}}])
+def test_an_odd_value_is_refused_by_every_reader_also_in_the_last_line(run, odd):
+    folder = run(episode(**odd))
+    for read in exported, pass_rates:
+        with pytest.raises(RunError, match=f"has the {min(odd)}"):
+            read(folder)
+
+
 def test_only_sound_passes_are_kept_unless_asked_for(run):
     folder = run(
         episode(),

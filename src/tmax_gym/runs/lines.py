@@ -1,10 +1,12 @@
 """Files with a JSON object on each line, whose writer may have been killed."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 import orjson
@@ -14,6 +16,8 @@ from tmax_gym.runs.drafts import draft_of
 
 BUFFER_BYTES = 1 << 20
 _BAD_LINE = ValueError, LookupError, TypeError, RecursionError
+_KINDS: dict[str, type | UnionType] = {"task_id": str, "sample": int, "reward": int | float | None}
+_KINDS |= {"outcome": str, "error": str, "attempts": int | None}
 _AS_WE_BEGIN = re.compile(rb'\{"task_id": "([\w.-]+)", "sample": \d+, ')
 
 
@@ -61,7 +65,11 @@ def replace(path: Path, pieces: Iterable[bytes]) -> None:
 def _lines(path: Path, start: int) -> Iterator[tuple[int, bytes, int, bool]]:
     if not path.exists():
         return
-    with path.open("rb", BUFFER_BYTES) as file:
+    try:
+        file = path.open("rb", BUFFER_BYTES)
+    except OSError as error:
+        raise RunError(f"cannot read the run: {error}") from None
+    with file:
         end, line, number = file.seek(start), file.readline(), 1
         while line:
             # What a live writer adds to half a line is not a line of its own.
@@ -80,4 +88,16 @@ def _row(line: bytes, key: str, is_last: bool, place: str) -> dict[str, Any]:
         if is_last:
             return {}
         raise RunError(f"{place} is damaged: {error!r}") from None
+    if key == "sample" and (name := _odd_key(row)):  # No writer that was killed leaves this.
+        raise RunError(
+            f"{place} is not as tmax-gym writes them: it has the {name} {row[name]!r:.40}"
+        )
     return row
+
+
+def _odd_key(record: dict[str, Any]) -> str | None:
+    """Of those that every reader trusts. A reward of NaN would pass for a success."""
+    for name, kinds in _KINDS.items():
+        if name in record and not isinstance(record[name], kinds):
+            return name
+    return None if abs(record.get("reward") or 0) < math.inf else "reward"
