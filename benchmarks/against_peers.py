@@ -119,7 +119,9 @@ def _make(name, task_folder, folder):
 
 
 def main():
-    rows = {row.__name__: row for row in (steps, back_to_back, after_a_second, after_litter, episodes)}
+    rows = {
+        row.__name__: row for row in (steps, back_to_back, after_a_second, after_litter, episodes)
+    }
     parser = argparse.ArgumentParser()
     parser.add_argument("task", type=Path)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))

@@ -1,6 +1,6 @@
 """Times a step that prints 100 MB, beside the same command on a bare terminal.
 
-    python benchmarks/flood.py
+python benchmarks/flood.py
 """
 
 import os
@@ -42,7 +42,9 @@ def main():
     env = gym.make("tmax/hello-world", limits={"cpus": os.cpu_count()})
     env.reset()
     size = os.environ.get("SIZE", "100M")
-    print(f"{'Seconds':24}{'bare':>8}{'step':>8}{'ratio':>8}{'peak MB':>10} ({peak_mb():.0f} before)")
+    print(
+        f"{'Seconds':24}{'bare':>8}{'step':>8}{'ratio':>8}{'peak MB':>10} ({peak_mb():.0f} before)"
+    )
     for name, source in SOURCES.items():
         command = f"{source} | head -c {size}"
         bare, ours = (timed(run, command) / 1000 for run in (on_bare_terminal, env.step))

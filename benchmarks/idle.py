@@ -28,13 +28,19 @@ def cpu_seconds(processes):
 
 
 def main(count="1000", network="none"):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    envs = [gym.make("tmax/hello-world", network=network, max_steps=None) for _ in range(int(count))]
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
+    envs = [
+        gym.make("tmax/hello-world", network=network, max_steps=None) for _ in range(int(count))
+    ]
     before, started = used_mb(), time.monotonic()
     for number, env in enumerate(envs):
         env.reset()
         env.step(f"number={number}")
-    print(f"{count} envs, each with its spare sandbox, started in {time.monotonic() - started:.1f} s")
+    print(
+        f"{count} envs, each with its spare sandbox, started in {time.monotonic() - started:.1f} s"
+    )
     time.sleep(3)
     print(f"{(used_mb() - before) / len(envs) / 2:.2f} MB a sandbox")
     everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -43,7 +49,9 @@ def main(count="1000", network="none"):
     print(f"{(cpu_seconds(everyone) - before) / 5:.1%} of a core while idle")
     step = statistics.median(timed(env.step, "true") for env in envs)
     print(f"{step:.2f} ms for a step, {timed(envs[0].reset):.2f} ms for a reset")
-    assert [env.step("echo $number")[0] for env in envs[1:]] == [f"{n}\n" for n in range(1, len(envs))]
+    assert [env.step("echo $number")[0] for env in envs[1:]] == [
+        f"{n}\n" for n in range(1, len(envs))
+    ]
     envs[0].step("echo 'Hello, world!' >hello.txt")
     assert envs[0].step(tmax_gym.SUBMIT)[1] == 1
     started = time.monotonic()

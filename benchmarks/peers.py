@@ -18,7 +18,9 @@ import gymnasium as gym
 import tmax_gym
 from tmax_gym.sandbox.backends import get_backend
 
-_GRADE = "mkdir -p /logs/verifier; bash /tests/test.sh >/dev/null 2>&1; cat /logs/verifier/reward.txt"
+_GRADE = (
+    "mkdir -p /logs/verifier; bash /tests/test.sh >/dev/null 2>&1; cat /logs/verifier/reward.txt"
+)
 
 
 def image_of(task):
@@ -89,7 +91,9 @@ class Nitrobox:
         if not (root := folder / "root").exists():
             root.mkdir()
             container = docker.from_env().containers.create(image.key, ["true"])
-            subprocess.run(f"docker export {container.id} | tar -x", shell=True, cwd=root, check=True)
+            subprocess.run(
+                f"docker export {container.id} | tar -x", shell=True, cwd=root, check=True
+            )
             container.remove()
         has_limits = os.access("/sys/fs/cgroup/cgroup.controllers", os.R_OK)
         self.config = SandboxConfig(

@@ -14,6 +14,7 @@ from support import running, wait_until
 from tmax_gym import SUBMIT, SandboxError
 from tmax_gym.envs.env import TerminalEnv
 from tmax_gym.images.recipes import STARTER_RECIPE
+from tmax_gym.sandbox.docker import session
 from tmax_gym.sandbox.protocol import Membership, Process, SandboxSpec
 
 pytestmark = pytest.mark.only_on("docker")
@@ -94,6 +95,20 @@ def test_the_next_start_sweeps_only_what_dead_owners_left(ours, python, engine, 
     assert bystander.step("echo ok")[0] == "ok\n"
     for stranger in strangers:
         stranger.remove()
+
+
+def test_a_running_keeper_sweeps_too(ours, engine, backend, monkeypatch):
+    monkeypatch.setattr(session, "_SWEEP_SECONDS", 0.2)
+    keeper = backend._live_session()
+    (own,) = ours()
+    for owner in "ab":  # The second cannot be the first sweep's.
+        labels = {"tmax-gym.owner": owner, "tmax-gym.role": "sandbox"}
+        engine.client().api.create_container(
+            own.image.id, "true", name=f"tmax-gym-{owner}-", labels=labels
+        )
+        wait_until(lambda: ours() == [own])
+    own.kill()
+    assert "the Docker engine has stopped" in keeper.last_words()
 
 
 @pytest.mark.parametrize("victim", ["sandbox", "keeper"])

@@ -149,7 +149,7 @@ def test_the_layers_of_a_pull_that_was_cut_short_go_too(store, source, monkeypat
     config["rootfs"]["diff_ids"].append(last["digest"])
     manifest["config"] = registry.add(json.dumps(config).encode(), "config.v1+json")
     registry.manifests[tag] = json.dumps(manifest).encode()
-    with pytest.raises(TaskError):
+    with pytest.raises(SandboxError):
         store.ensure(recipe, "")
     assert store.used({}) > 9 * MB
     monkeypatch.setenv(VARIABLE, "9m")

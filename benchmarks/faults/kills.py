@@ -59,7 +59,7 @@ def making(machine, victim, word, within):
     def once():
         image = machine.image(9 * ("pull" in word))
         if "pull" in word:
-            folder = machine.task(image, check='all=$(</9mb-*); ((${#all} == 9 << 20))')
+            folder = machine.task(image, check="all=$(</9mb-*); ((${#all} == 9 << 20))")
         else:
             folder = machine.task(image, STEPS, WHOLE)
         said = kill(machine.images("pull", folder), word, victim, within)
@@ -183,7 +183,10 @@ def adding_tasks(machine):
 
 
 CASES = {
-    **{f"kill {v}, installing tools": partial(installing, victim=v) for v in ("caller", "installer")},
+    **{
+        f"kill {v}, installing tools": partial(installing, victim=v)
+        for v in ("caller", "installer")
+    },
     **{
         f"kill {victim}, {stage}": partial(case, victim=victim, **options)
         for stage, case, options in [

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import docker
 import psutil
@@ -69,7 +68,9 @@ class Machine(ExitStack):
         for self.backend in ["native", *["docker"] * with_docker]:
             if self.backend == "docker":
                 self.start_engine()
-            assert (said := self.cli("demo", "--backend", self.backend)) and "error" not in said, said
+            assert (said := self.cli("demo", "--backend", self.backend)) and "error" not in said, (
+                said
+            )
         self.stop_engine()
         linux.unshare(linux.CLONE_NEWNET)
         shell("ip link set lo up")

@@ -32,6 +32,8 @@ CASES = {
         "answers 429 for ever": partial(pulling, fault="refusals", times=FOR_EVER),
         "stalls once in a layer": partial(stalling, times=1, stalls_at="/blobs/"),
         "stalls for ever in a layer": partial(stalling, times=FOR_EVER, stalls_at="/blobs/"),
-        "stalls for ever at the manifest": partial(stalling, times=FOR_EVER, stalls_at="/manifests/"),
+        "stalls for ever at the manifest": partial(
+            stalling, times=FOR_EVER, stalls_at="/manifests/"
+        ),
     }.items()
 }

@@ -105,14 +105,14 @@ def memory_limit() -> Check:
 
 def stall_limit(seconds: float) -> Check:
     """buildah waits for ever for a registry that has accepted its connection."""
-    moved, since = 0, time.monotonic()
+    moved = idle_looks = 0  # Not the time: we may have been suspended too.
 
     def check(launcher: int) -> str:
-        nonlocal moved, since
-        now = sum(int(words[1]) for words in _of_each(launcher, "io"))
+        nonlocal moved, idle_looks
+        now, idle_looks = sum(int(words[1]) for words in _of_each(launcher, "io")), idle_looks + 1
         if not now or abs(now - moved) > _PROGRESS_BYTES:
-            moved, since = now, time.monotonic()
-        return STALLED * (time.monotonic() - since > seconds)
+            moved, idle_looks = now, 0
+        return STALLED * (idle_looks * _LOOK_SECONDS > seconds)
 
     return check
 

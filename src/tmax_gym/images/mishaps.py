@@ -30,14 +30,15 @@ _GIVING_UP = re.compile(
     r"|curl: \(\d+\) |^wget: unable to resolve|^Giving up\.|^[\d: -]+ERROR \d+: "
     r"|^Connecting to .* failed: (Network is unreachable|Connection refused|No route)"  # wget
     r"|^fatal: (unable to access|early EOF)|^npm (ERR!|error) |^go: .*https?://"
-    r"|^error: ([Ff]ailed to|could not) (download|fetch|get) "  # cargo, rustup and uv
+    r"|^error: ([Ff]ailed to|could not) (download|fetch|get)\b"  # cargo, rustup and uv
 )
 _PASSING_CAUSE = re.compile(
     r"temporary (failure|error)|could ?n.t resolve|name or service not known|no such host"
     r"|dns error|network is unreachable|no route to host|(unable|failed|not) (to )?connect"
     r"|connection (failed|refused|reset|broken)|timed out|i/o timeout|ProxyError|IncompleteRead"
-    r"|hash sum mismatch|transfer closed|unexpected disconnect|\b(429|50[234])\b(?![.\d])"
-    r"|EAI_AGAIN|ENOTFOUND|ETIMEDOUT|ECONNRESET",
+    r"|hash sum mismatch|transfer closed|unexpected disconnect"
+    r"|too many (requests|(429|50[234]) error)|bad gateway|service unavailable|gateway time"
+    r"|(error|status|code):? E?(429|50[234])\b|EAI_AGAIN|ENOTFOUND|ETIMEDOUT|ECONNRE(SET|FUSED)",
     re.IGNORECASE,
 )
 _OWN_SERVER = re.compile(r"localhost|\b127\.0\.0\.1|\b0\.0\.0\.0")
