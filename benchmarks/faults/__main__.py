@@ -2,10 +2,10 @@
 
     python benchmarks/faults FOLDER [WORD...]
 
-FOLDER keeps the tools and images for the next time. It must be on a local disk, outside /var/tmp, and
-open to other users. Only the faults with all the words in their names are injected, or without
-those that start with a minus. Disks, the registry and the engine are its own, and once the tools and
-images are there it has no network.
+FOLDER keeps the tools and images for the next time. It must be on a local disk, outside /var/tmp,
+and open to other users. Only the faults with all the words in their names are injected, or without
+those that start with a minus. Disks, the registry and the engine are its own, and once the tools
+and images are there it has no network.
 """
 
 import sys

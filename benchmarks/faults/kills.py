@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import tarfile
 import time
 from contextlib import suppress
@@ -46,9 +47,9 @@ def told(results):
 
 def installing(machine, victim):
     machine.variables["TMAX_GYM_HOME"] = str(machine.work / "home")
-    doctor = machine.images("pull", folder := machine.task())
+    pull = machine.images("pull", folder := machine.task())
     wait_until(lambda: [*machine.work.glob("home/tools-*.downloads/packages/*/bin")], 200)
-    said = kill(doctor, "host.conda", victim, 0)
+    said = kill(pull, "host.conda", victim, 0)
     # The registry is out of reach from here, so this shows no more than that buildah runs.
     expect(machine.images("pull", folder).result(), "connection refused")
     assert not [*machine.work.glob("home/*.downloads")]
@@ -121,7 +122,7 @@ def playing(machine, victim, stage):
     else:
         wait_until(lambda: any(slow in " ".join(p.info["cmdline"] or ()) for p in processes()), 60)
     if victim == "both":
-        player.send_signal(19)
+        player.send_signal(signal.SIGSTOP)  # Or it would start another keeper.
     if victim != "caller":
         keeper.kill()
     if victim == "keeper":

@@ -56,6 +56,7 @@ class Machine(ExitStack):
     def __init__(self, folder, with_docker):
         super().__init__()
         self.folder, self.variables, self.dockerd, self._case = folder, {}, None, self
+        self._way_out = []
         linux.unshare(linux.CLONE_NEWNS)
         linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
         folder.mkdir(exist_ok=True)
@@ -64,13 +65,12 @@ class Machine(ExitStack):
         for name in ("TMAX_GYM_SCRATCH", "TMAX_GYM_IMAGE_BUDGET", "DOCKER_TLS_VERIFY"):
             os.environ.pop(name, None)
         self._online = self.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+        self.callback(self._end_shims)
         self.callback(self.stop_engine)
         for self.backend in ["native", *["docker"] * with_docker]:
             if self.backend == "docker":
                 self.start_engine()
-            assert (said := self.cli("demo", "--backend", self.backend)) and "error" not in said, (
-                said
-            )
+            expect(self.cli("demo", "--json", "--backend", self.backend), '"reward": 1')
         self.stop_engine()
         linux.unshare(linux.CLONE_NEWNET)
         shell("ip link set lo up")
@@ -88,8 +88,6 @@ class Machine(ExitStack):
             if backend == "docker":
                 self.start_engine()
             yield
-
-    _way_out = ()
 
     def start(self, *command, **variables):
         process = Process([*self._way_out, *command], self.variables | variables)
@@ -160,6 +158,14 @@ class Machine(ExitStack):
                 return True
 
         wait_until(answers, 180)
+
+    def _end_shims(self):
+        """Those that our engine left when it was killed."""
+        for process in psutil.process_iter(["cmdline"]):
+            if f"{self.folder}/exec/containerd/containerd.sock" in (process.info["cmdline"] or ()):
+                with suppress(psutil.Error):
+                    for each in (*process.children(recursive=True), process):
+                        each.kill()
 
     def stop_engine(self, kill=False):
         if dockerd := self.dockerd:

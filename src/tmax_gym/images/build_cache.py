@@ -27,7 +27,8 @@ class BuildCache:
     @contextmanager
     def building(self) -> Iterator[None]:
         """An entry does not say who made it, so this goes by the time."""
-        self.prune()  # The steps of a build that was stopped were still in use when it ended.
+        if self._notes.read("unpruned"):  # A step that met a mishap may be among them.
+            self.prune()
         began = datetime.fromisoformat(self._engine.api.info()["SystemTime"])
         try:
             yield
@@ -47,6 +48,7 @@ class BuildCache:
                 or (ours_since and datetime.fromisoformat(entry["CreatedAt"]) >= ours_since)
             ]
             self._notes.write("build-cache", [entry["ID"] for entry in ours])
+            self._notes.write("unpruned", any(e["InUse"] and not e["Shared"] for e in ours))
             idle = [entry["ID"] for entry in ours if not (entry["Shared"] or entry["InUse"])]
             for start in range(0, len(idle), _AT_ONCE):
                 self._engine.api.prune_builds({"id": "|".join(idle[start : start + _AT_ONCE])})

@@ -28,7 +28,7 @@ _MACHINE_FAULTS = re.compile(
     r"|could ?n.t resolve|network is unreachable|connection (timed out|reset by)|read timed out"
     r"|(exit status|code:) (137|143)|invalid username/password|context cancel+ed"
     r"|input/output error|cannot allocate memory|too many open files|signal: (killed|terminated)"
-    r"|code = (Unavailable|Canceled)",
+    r"|code = (Unavailable|Canceled)|(committing|mounting new) container",
     re.IGNORECASE,
 )
 _NO_SUCH_IMAGE = re.compile(
