@@ -147,11 +147,11 @@ CASES = {
             "a build's step hides it": partial(
                 building, step=f"{WRITE} 2>&- || {{ read -t 0.5 <> <(:); : >/a; }}", room=28
             ),
-            "storing a build's step": partial(building, step=WRITE, room=55),
             "reset": partial(playing, when="reset"),
             "step": partial(playing, when="step"),
         }.items()
     },
+    "full disk, storing a build's step": partial(building, step=WRITE, room=55),
     "full disk, no more files in a step": out_of_files,
     "full disk, images remove": freeing,
     "full disk, images export": exporting,
