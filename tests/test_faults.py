@@ -80,20 +80,23 @@ def test_a_kill_counts_where_memory_has_run_out(monkeypatch):
 def test_a_build_that_loses_a_download_leaves_no_image_and_no_step(
     store, source, write_task, monkeypatch
 ):
-    read = mishaps.Mishaps.read
+    read, step = mishaps.Mishaps.read, source.dockerfile(f"RUN echo {LOST} $SRANDOM")
 
-    def too_late(self, line):
-        if LOST in line:
-            wait_until(lambda: is_stored(store, key), 120)
-        read(self, line)
+    def fails(name, more, but_only_once):
+        def too_late(self, line):
+            if LOST in line:
+                wait_until(lambda: but_only_once(key), 120)
+            read(self, line)
 
-    monkeypatch.setattr(mishaps.Mishaps, "read", too_late)
-    step = source.dockerfile(f"RUN echo {LOST} $SRANDOM")
-    for name, dockerfile in {"first": step, "second": f"{step}ENV A=1"}.items():
-        key = store.key_of(recipe := recipe_of(write_task(name, dockerfile=dockerfile)))
+        monkeypatch.setattr(mishaps.Mishaps, "read", too_late)
+        key = store.key_of(recipe := recipe_of(write_task(name, dockerfile=step + more)))
         with pytest.raises(SandboxError, match="a download failed"):
             store.ensure(recipe, name)
         assert not is_stored(store, key)
+
+    fails("amid", "RUN read -t 60 <> <(:); : next", lambda _: descendants_named("<(:); : next"))
+    fails("ended", "", lambda key: is_stored(store, key))
+    fails("later", "ENV A=1", bool)
 
 
 def is_stored(store, key):

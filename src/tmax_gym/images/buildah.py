@@ -103,22 +103,27 @@ class Buildah:
         if tidy:
             folder = on_disk(entries, folder, self.workspace / "context")
         mishaps = Mishaps(entries, lambda: free_bytes(self.store))
-        began, sound = time.time(), set[str]()
+        self._build([*options, str(folder)], tag, recipe.build_timeout, mishaps)
+
+    def _build(self, arguments: Sequence[str], tag: str, timeout: float, mishaps: Mishaps) -> None:
+        """A step may be cached before its mishap stops the build. No other build must get it."""
+        began, sound, spoilt = time.time(), list[str](), list[str]()
 
         def read(line: str) -> str:
-            if not mishaps.found and (stored := re.fullmatch(r"--> (\w{12})\n", line)):
-                sound.add(stored[1])
+            if cached := re.fullmatch(r"--> (\w{12})\n", line):
+                (spoilt if mishaps.found else sound).append(cached[1])
             mishaps.read(line)
             return mishaps.found
 
-        checks, timeout = [lambda _: mishaps.found, memory_limit()], recipe.build_timeout
+        checks = [lambda _: mishaps.found, memory_limit()]
         try:
             with mishaps.looking():
-                self._run("build", *options, str(folder), timeout=timeout, checks=checks, read=read)
+                self._run("build", *arguments, timeout=timeout, checks=checks, read=read)
         except BuildError as error:
-            if error.mishap:  # The step may have been cached before the build could be stopped.
-                steps = Storage(self.store / "storage").steps_since(began, tag)
-                self.remove([step for step in steps if step[:12] not in sound])
+            if error.mishap:
+                latest = Storage(self.store / "storage").last_steps(began, tag)
+                self.remove([step for step in latest if step[:12] not in sound])  # Not yet printed.
+                self.remove(spoilt[::-1], "--force")  # With the container of the next step.
             raise mishaps.explain(error) from None
 
     def tag(self, name: str, tag: str) -> None:
@@ -135,11 +140,11 @@ class Buildah:
         log = self._run("pull", "--quiet", *self._registry_options(), source, timeout=3600)
         self.tag(log.split()[-1], tag)
 
-    def remove(self, names: Sequence[str]) -> None:
+    def remove(self, names: Sequence[str], *options: str) -> None:
         """An image goes with its last tag, and so do the cached steps that only it used."""
         for start in range(0, len(names), _AT_ONCE):
             with suppress(BuildError):  # Some are gone already, or the base of another image.
-                self._run("rmi", "--", *names[start : start + _AT_ONCE])
+                self._run("rmi", *options, "--", *names[start : start + _AT_ONCE])
 
     def remove_layers(self, digests: Sequence[str]) -> None:
         """buildah removes layers only with an image, so this makes one of them."""

@@ -87,10 +87,8 @@ class Mishaps:
             ended.set()
 
     def explain(self, error: BuildError) -> BuildError:
-        """The failure, with what may have caused it. A guess costs no more than another try."""
-        guess = "the machine ran out of memory meanwhile" * self._memory_ran_out()
         self._look()
-        return replace(error, mishap=error.mishap or self.found or guess)
+        return replace(error, mishap=error.mishap or self.found)
 
     def _look(self) -> None:
         if not self.found and (free := self._free()) is not None and free < NEARLY_FULL:

@@ -57,13 +57,14 @@ class Storage:
         ]
         return sorted(found, key=lambda image_id: -len(layers[image_id]))
 
-    def steps_since(self, start: float, tag: str) -> list[str]:
-        """The images with a newer top layer, and that tag or none. Children come first."""
+    def last_steps(self, start: float, tag: str) -> list[str]:
+        """The images with that tag or none, whose top layer is newer and has none above it."""
+        tops = self._layers.keys() - {layer.get("parent") for layer in self._layers.values()}
         return [
             image_id
             for image_id, image in reversed(self._images.items())
             if {*image.get("names", ())} <= {f"{tag}:latest"}
-            and image.get("layer") in self._layers
+            and image.get("layer") in tops
             and self._time_of(image["layer"]) >= start
         ]
 
