@@ -23,7 +23,7 @@ def fill(given: str, sample: str, target: str) -> None:
     for module in list(sys.modules.values()):
         if type(getattr(module, "__loader__", None)) is SourceFileLoader:
             _try(module.__loader__.get_code, module.__spec__.name)  # type: ignore[union-attr]
-    _try(lambda: __import__("runpy") and __import__("pytest").main(["-rA", sample]))
+    _try(lambda: __import__("runpy") and __import__("pytest").main(["-rA", "--noconftest", sample]))
     _save(f"{target}/image.memo")
     for folder, _, names in os.walk(given):
         for path in (f"{folder}/{name}" for name in names):

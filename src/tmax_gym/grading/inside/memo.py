@@ -22,6 +22,7 @@ _MUCH_SOURCE = 300_000  # Bytes. Compiling that takes a good part of what a memo
 _places: "dict[Key, tuple[str, int, int]]" = {}
 _without_bytecode: "set[str]" = set()  # Files in read-only folders.
 _source_missed = 0
+note: "Callable[[str], object]" = id  # Until the rest of the guard is loaded.
 learn: "Callable[[Key, Callable[[], Any]], Any] | None" = None  # Only while a memo is made.
 
 
@@ -66,7 +67,7 @@ def recall_code(kind: str, path: str, source: bytes, make: "Callable[[], Any]") 
     code = recall((kind, path, len(source), _imp.source_hash(0, source)), make)
     _source_missed += 0 if code else len(source)
     if _source_missed > _MUCH_SOURCE:
-        sys.modules[f"{__package__}.files"].note("compiled")
+        note("compiled")
     return code
 
 

@@ -4,7 +4,7 @@
 import posix
 import sys
 
-from . import files
+from . import files, memo
 from .files import IMAGE, in_image, in_sandbox, is_agents, status, withhold
 from .imports import Finder, LastResort, runner
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def start() -> None:
+    memo.note = files.note
     is_images = sys.executable.startswith(IMAGE)
     if is_images:
         _leave_image()
