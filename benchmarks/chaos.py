@@ -30,11 +30,18 @@ AGENT = """def solve_even_samples(session):
     session.step("touch /done" if session.sample % 2 == 0 else "true")"""
 
 
+def own_reward(task_id):
+    """Each task pays its own, so that a record of another task's would show."""
+    return float(f"0.{int(task_id[1:]):05}1")
+
+
+def paying_if(condition, task_id):
+    return PAY_IF.format(condition).replace("echo 1", f"echo {own_reward(task_id):f}")
+
+
 def write_tasks(folder):
-    """Each pays a reward of its own, so that a record of another task's would show."""
-    for n in range(TASKS):
-        script = PAY_IF.format("[ -e /done ]").replace("echo 1", f"echo 0.{n:02}1")
-        write(folder, task(f"t{n}", tests__test_sh=script))
+    for name in (f"t{n}" for n in range(TASKS)):
+        write(folder, task(name, tests__test_sh=paying_if("[ -e /done ]", name)))
     return folder
 
 
@@ -81,22 +88,20 @@ def play(work, cluster):
     return list(read_run(run)), kills, running(seen)
 
 
-with (
-    tempfile.TemporaryDirectory(dir="/var/tmp") as name,
-    ray_cluster(work := Path(name)) as cluster,
-):
+def main(work, cluster):
     for _ in range(3):
         cluster.give_starter_image(cluster.add("--num-cpus=1"))
     started = time.monotonic()
     records, kills, left = play(work, cluster)
     seconds = time.monotonic() - started
-    right = sum(
-        record["reward"]
-        == float(f"0.{int(record['task_id'][1:]):02}1") * (record["sample"] % 2 == 0)
-        for record in records
-    )
+    right = sum(r["reward"] == own_reward(r["task_id"]) * (r["sample"] % 2 == 0) for r in records)
     distinct = len({(record["task_id"], record["sample"]) for record in records})
     print(f"{len(records)} records, {distinct} distinct, {right} right, {seconds:.0f} s")
     print(f"killed {dict(kills)}; processes of sandboxes left: {len(left)}")
     print("attempts", dict(Counter(record["attempts"] for record in records)))
     print("nodes", dict(Counter(record["node"] for record in records)))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name, ray_cluster(Path(name)) as cluster:
+        main(Path(name), cluster)

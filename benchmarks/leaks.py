@@ -6,6 +6,8 @@ python benchmarks/leaks.py [EPISODES]
 import os
 import sys
 import time
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,23 +17,59 @@ import tmax_gym
 from tmax_gym.host import paths
 from tmax_gym.sandbox.backends import get_backend
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import cgroups_of, keeper_folders
+
+ROLES = {"coordinator": "ray::Coordinator", "host": "ray::Host", "keeper": "tmax_gym.sandbox"}
+ROLES |= {"Ray": "/ray/", "Ray's idle": "ray::"}
 MESS = "mkdir -p /a/b /dev/shm/c; seq 9999 >/a/b/f; sleep 999 & (sleep 999 &)"
 
 
-def show(label):
-    me = psutil.Process()
-    helpers = me.children(recursive=True)
-    pids = [me.pid, *(helper.pid for helper in helpers)]
-    row = {
-        "caller MB": round(me.memory_info().rss / 2**20, 1),
-        "helpers MB": round(sum(helper.memory_info().rss for helper in helpers) / 2**20, 1),
-        "descriptors": sum(psutil.Process(pid).num_fds() for pid in pids),
-        "processes": len(helpers),
-        "mounts": sum(Path(f"/proc/{pid}/mounts").read_text().count("tmax") for pid in pids),
-        "cgroups": sum("tmax-gym-" in top for top, _, _ in os.walk("/sys/fs/cgroup")),
-        "files": len(list((paths.scratch() / "sandboxes").rglob("*"))),
+def each_process(read, processes):
+    for process in processes:
+        with suppress(psutil.Error, OSError):
+            yield read(process)
+
+
+def family():
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def cpu_seconds():
+    """Of this process and all below it, with those that have ended."""
+    return sum(each_process(lambda process: sum(process.cpu_times()[:4]), family()))
+
+
+def role_of(process):
+    """Of the processes that last. A sandbox's have none."""
+    command = " ".join(process.cmdline())
+    if process == psutil.Process():
+        return "caller"
+    return next((role for role, sign in ROLES.items() if sign in command), None)
+
+
+def census():
+    """What this process and those below it hold now. Memory is resident, in MB."""
+    everyone = family()
+    roles = {p: role for p, role in each_process(lambda p: (p, role_of(p)), everyone) if role}
+    memory = Counter()
+    for role, size in each_process(lambda p: (roles[p], p.memory_info().rss), roles):
+        memory[role] += size / 2**20
+    mounts = each_process(lambda p: Path(f"/proc/{p.pid}/mounts").read_text(), roles)
+    cgroups = (top for folder in keeper_folders() for top in cgroups_of(folder))
+    walked = os.walk(paths.scratch() / "sandboxes")
+    return {f"{role} MB": round(size, 1) for role, size in memory.items()} | {
+        "processes": len(everyone) - 1,
+        "threads": sum(each_process(psutil.Process.num_threads, roles)),
+        "descriptors": sum(each_process(psutil.Process.num_fds, roles)),
+        "mounts": sum(text.count(str(paths.scratch())) for text in mounts),
+        "cgroups": sum(1 for top in cgroups for _ in os.walk(top)),
+        "files": sum(len(folders) + len(files) for _, folders, files in walked),
     }
-    print(f"{label:>14}: {row}", flush=True)
+
+
+def show(label):
+    print(f"{label:>14}: {census()}", flush=True)
 
 
 def main(episodes="1000"):

@@ -137,14 +137,6 @@ def test_each_task_has_its_own_mode_unless_one_is_given(pool, tmp_path):
         with pytest.raises(RunError, match="other settings"):
             collect(source, agent, out=run, pool=pool, **changed)
 
-    # A run from before there were modes goes on as it began.
-    about = json.loads((run / "run.json").read_text())
-    about["settings"] = {"options": {"max_steps": 64}}
-    (run / "run.json").write_text(json.dumps(about))
-    assert collect(source, agent, out=run, pool=pool).mode == "training"
-    with pytest.raises(RunError, match="not begun in benchmark mode"):
-        collect(source, agent, out=run, pool=pool, benchmark_mode=True)
-
 
 def test_a_model_plays_a_benchmark_from_the_command_line(pool, tmp_path):
     source, run = write(tmp_path / "set", task("a", CANARY + HOUR)), tmp_path / "run"

@@ -120,6 +120,7 @@ def refusal(text):
 @pytest.mark.parametrize(
     ("answer", "kind", "words"),
     [
+        (Raw(b"[" * 100_000), ModelError, "recursion"),
         (Raw(completion("", None)), ModelError, "no reply"),
         (Raw(completion("Let m", "insufficient_system_resource")), ModelError, "no reply"),
         (refusal(f"Extra inputs. Given: {'text ' * 99} a context window"), ModelError, "400"),
@@ -143,6 +144,19 @@ def test_two_calls_cannot_dodge_a_zero_where_a_template_takes_one(play, server):
     assert ending(play(llama)) == (0, "submitted")
     shown = [message["content"][:1] for message in server.requests[-1]["messages"][2:]]
     assert shown == ["S", "a", "", "b"]
+
+
+def test_a_reply_that_the_server_cannot_parse_is_scored_if_the_server_still_works(play):
+    unparsed = Raw({"error": {"message": "error parsing tool call: raw='{]', err=EOF"}}, 500)
+    assert ending(play(calling("true"), unparsed)) == (0, "format_limit")
+    assert ending(play(unparsed)) == (None, "model_error")
+    sound = [calling("true")]
+    assert ending(play(lambda _: sound.pop() if sound else unparsed)) == (None, "model_error")
+
+
+def test_odd_fields_of_an_answer_do_not_cost_the_episode(play):
+    odd = {"choices": [{"message": {"refusal": "No."}, "finish_reason": "stop"}]}
+    assert ending(play(Raw(odd | {"usage": {"prompt_tokens": "9"}}))) == (0, "format_limit")
 
 
 def test_a_server_that_is_not_there_is_named(pool, server, tasks):

@@ -18,7 +18,6 @@ set -euo pipefail
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 export RAY_USAGE_STATS_REPORT_URL=disabled
-export RAY_worker_niceness=0 # Or other work on the node would starve the sandboxes.
 
 head=$(hostname)
 port=$((20000 + SLURM_JOB_ID % 10000))

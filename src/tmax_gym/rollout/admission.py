@@ -131,6 +131,7 @@ class Node:
             return
         self._claimed, now = None, time.monotonic()
         self._unpacked.discard(ticket)
+        self._next_start = 0  # One that takes its place adds nothing to the crowd.
         if fault == "":
             self._strikes, self._most = 0, self._most + 1 / self.cpus
         elif fault:

@@ -64,6 +64,10 @@ class Job:
         needs = Needs((main.limits.cpus or 1) + sum(beside), main.limits.memory_mb)
         return cls(Parcel.of(entry), options, declared, recipe_key(main.image), needs)
 
+    @classmethod
+    async def read(cls, entry: Entry, options: dict[str, Any]) -> "Job":
+        return await asyncio.to_thread(cls.of, entry, options)
+
     @property
     def published(self) -> Size | None:
         metadata = self.parcel.entry.metadata
@@ -102,6 +106,7 @@ class Client:
         # Ray tells those who hold an object when the process that made it has died.
         self._name, self._token = secrets.token_hex(8), ray.put(None)
         self._node = ray.get_runtime_context().get_node_id()
+        self._hosts: dict[str, Any] = {}
 
     @property
     def coordinator(self) -> Any:
@@ -124,8 +129,12 @@ class Client:
             unpacked=job.options.get("benchmark_mode", False),
         )
         with remote_faults():
-            placed = await self.coordinator.admit.remote(request, self._name, [self._token])
-            ticket.given_host, host_id, ticket.node, ticket.shortfall = placed
+            placed = await self.coordinator.admit.remote(request, self._name, [])
+            placed = placed or await self.coordinator.admit.remote(request, self._name, [self._token])
+            host_id, ticket.node, ticket.shortfall = placed
+            if host_id not in self._hosts:
+                self._hosts[host_id] = await self.coordinator.host_of.remote(ticket.id)
+            ticket.given_host = self._hosts[host_id]
             if host_id not in job.deliveries:
                 job.deliveries[host_id] = asyncio.ensure_future(self._deliver(job.parcel, ticket))
             try:

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.host import paths
@@ -20,6 +21,8 @@ _QUIET = {
 }
 # Ray's default of 15 would pass to the sandboxes, which a busy trainer would then starve.
 _PRIORITY = {"RAY_worker_niceness": "0"}
+# It would start a Python for each CPU, which has not our variables and so is never used.
+_NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
 _SETTINGS = {"logging_level": logging.ERROR}
 
 
@@ -34,16 +37,18 @@ def connect(address: str | None = None, **local_settings: Any) -> bool:
     if address != "local":
         try:
             ray.init(address, **_SETTINGS)  # type: ignore[arg-type]
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, RuntimeError) as error:  # The last: other versions.
             raise SandboxError(f"cannot join the Ray cluster at {address}: {error}") from None
         return True
     ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the variable when Ray was imported.
+    # Under `uv run` it would copy the working folder, and install the project anew from that.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     theirs = local_settings.pop("runtime_env", None) or {}
     quiet = quiet_variables()
     # Workers get the real HOME back, and so must be told where Ray has put its token.
     token = os.environ.get("RAY_AUTH_TOKEN_PATH") or f"{quiet['HOME']}/.ray/auth_token"
     variables = {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}
-    with _variables(quiet | _PRIORITY):
+    with _variables(quiet | _PRIORITY | _NO_IDLE_WORKERS):
         try:
             ray.init(
                 address,
@@ -53,6 +58,18 @@ def connect(address: str | None = None, **local_settings: Any) -> bool:
         except Exception as error:  # It raises a bare one if a busy machine is too slow.
             raise SandboxError(f"cannot start a local Ray: {error}") from error
     return True
+
+
+def actor_on(node_id: str, actor: type, **options: Any) -> Any:
+    """The class, ready for `.remote()`, as every actor of ours runs on any cluster."""
+    return ray.remote(actor).options(
+        num_cpus=0,  # Sandboxes mostly wait, and use what a trainer leaves idle.
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
+        runtime_env={"env_vars": _PRIORITY},
+        # Ray would keep the last 100,000 calls for its dashboard, in place of a trainer's own.
+        enable_task_events=False,
+        **options,
+    )
 
 
 def quiet_variables() -> dict[str, str]:

@@ -18,7 +18,7 @@ from tmax_gym.host.progress import report
 from tmax_gym.rollout.agents import AgentSpec
 from tmax_gym.rollout.modes import mode_settings
 from tmax_gym.rollout.parcels import Parcel
-from tmax_gym.runs.folder import ABOUT, Run, read_about
+from tmax_gym.runs.folder import Run
 from tmax_gym.runs.records import Record
 from tmax_gym.tasks.filters import Where
 
@@ -85,10 +85,6 @@ def collect(
     settings = {"agent": spec.name, "agent_args": spec.shown_arguments, "samples": samples}
     summary, done, digests = Summary(len(entries) * samples), defaultdict(set), {}
     folder = Path(out).expanduser()
-    if (folder / ABOUT).exists() and "mode" not in read_about(folder)["settings"]:
-        if options.get("benchmark_mode"):
-            raise RunError(f"{out} was not begun in benchmark mode. Name another folder")
-        options["benchmark_mode"] = False  # It is older than that mode.
     settings |= (of_mode := mode_settings(entries, options))
     summary.mode, summary.overrides = of_mode["mode"], of_mode["overrides"]
     tried: dict[tuple[str, int], int] = {}

@@ -12,11 +12,10 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.host.progress import report
-from tmax_gym.rollout import peaks
+from tmax_gym.rollout import cluster, peaks
 from tmax_gym.rollout.admission import Node, Request, Sizes, choose
 from tmax_gym.rollout.host import MOST_EPISODES, GivenBack, Host
 
@@ -28,7 +27,7 @@ _CPUS_PER_HOST = 8  # A host is one Python, and so does one thing at a time.
 _MEMORY_SHARE = 0.75
 _MOST_FAILED_HOSTS = 3
 _NO_NODE = "no node has CPUs and fits `gpu_nodes` and `resource`"
-Placed = tuple[Any, str, str, str]  # The host, its id, its node's, and that node's shortfall.
+Placed = tuple[str, str, str]  # The host's id, its node's, and that node's shortfall.
 
 
 class NoRoomError(SandboxError):
@@ -75,15 +74,29 @@ class Coordinator:
             report(f"waiting up to {settings.patience:g} s, since {_NO_NODE}")
         self._in_background(self._keep_house())
 
-    async def admit(self, request: Request, holder: str, token: list[Any]) -> Placed:
-        """Waits for room. `token` dies with the holder."""
+    async def admit(self, request: Request, holder: str, token: list[Any]) -> Placed | None:
+        """Waits for room. None asks for the holder's token, which dies with it.
+
+        Tokens and hosts travel only when needed, since Ray counts their references by further calls.
+        """
         if request.ticket in self._given_back:
             raise SandboxError("the episode was given back")
-        self._holders.setdefault(holder, token[0])
+        # Ray sends a call again if its connection has dropped.
+        if known := self._waiting.get(request.ticket) or self._running.get(request.ticket):
+            return await known.placed
+        if holder not in self._holders:
+            if not token:
+                return None
+            self._holders[holder] = token[0]
         claim = _Claim(request, holder, asyncio.get_running_loop().create_future())
         self._waiting[request.ticket] = claim
         self._dispatch()
         return await claim.placed
+
+    async def host_of(self, ticket: str) -> Any:
+        if not (claim := self._running.get(ticket)):
+            raise SandboxError("the episode has lost its seat")
+        return claim.host
 
     async def release(self, ticket: str, measured: peaks.Peaks | None, fault: str | None) -> None:
         """With neither, it was given back before its end."""
@@ -156,7 +169,7 @@ class Coordinator:
         node.admit(claim.request, self._sizes)
         self._running[claim.request.ticket] = claim
         shortfall = node.shortfall(claim.request)
-        claim.placed.set_result((claim.host, claim.host._actor_id.hex(), node.id, shortfall))
+        claim.placed.set_result((claim.host._actor_id.hex(), node.id, shortfall))
 
     def _no_room(self, request: Request) -> NoRoomError:
         reasons = [
@@ -187,11 +200,9 @@ class Coordinator:
                 self._add_host(node)
 
     def _add_host(self, node: Node) -> None:
-        # It reserves no CPU: sandboxes mostly wait, and use what a trainer leaves idle.
-        options = {"num_cpus": 0, "max_concurrency": MOST_EPISODES + 32}
-        here = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = cluster.actor_on(node.id, Host, max_concurrency=MOST_EPISODES + 32)
         cpus = node.cpus / math.ceil(node.cpus / _CPUS_PER_HOST)
-        host = ray.remote(Host).options(scheduling_strategy=here, **options).remote(cpus, node.cpus)
+        host = actor.remote(cpus, node.cpus)
         self._hosts[node.id][host] = 0
         self._in_background(self._watch(node, host))
 

@@ -26,6 +26,11 @@ _FULL = re.compile(
     r"(?i)context[ _](length|window|size|limit)|maximum (model|allowed) length|prompt is too long"
     r"|`inputs` tokens|exceeds the maximum number of tokens|max_tokens must be at least 1"
 )
+# Those of Ollama, llama.cpp (two), vLLM with gpt-oss, and Groq, for a reply that they cannot parse.
+_UNPARSED = re.compile(
+    r"error parsing tool call|Failed to parse input at pos|output that does not match the expected"
+    r"|unexpected tokens remaining in message header|tool_use_failed"
+)
 _CAUSE_CHARS = 500  # Further on, a refusal may quote the conversation.
 # Such as while a trainer swaps the weights. The last is DeepSeek's.
 _BROKEN_OFF = "abort", "error", "insufficient_system_resource"
@@ -34,6 +39,10 @@ _takes_ids: dict[tuple[str, str], bool] = {}  # By URL and model. The first answ
 
 class ContextFullError(ModelError):
     """The messages, and the room that is asked for a reply, do not fit the model."""
+
+
+class UnparsedReplyError(ModelError):
+    """The server says that it cannot parse what the model wrote. Either of them may be at fault."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,8 @@ class Endpoint:
             return answer
         except openai.APIStatusError as error:
             status, text = error.status_code, error.response.text
+            if status in (400, 500) and _UNPARSED.search(text, 0, _CAUSE_CHARS):
+                raise self._error(f"cannot parse the reply: {text}", UnparsedReplyError) from None
             # With a 500, llama.cpp says the same of a cache that other requests have filled.
             if status == 413 or (status in _REFUSALS and _FULL.search(text, 0, _CAUSE_CHARS)):
                 raise self._error(f"has no room left: {text}", ContextFullError) from None
@@ -124,7 +135,7 @@ class Endpoint:
             if not (extras and status in _REFUSALS):
                 problem = f"answered {status}: {text.strip()}{_hint(status, text)}"
                 raise self._error(problem) from None
-        except (openai.OpenAIError, ValueError) as error:
+        except (openai.OpenAIError, ValueError, RecursionError) as error:
             raise self._error(f"failed: {error} {error.__cause__ or ''}".strip()) from None
         answer = self._ask(body, with_ids=False)
         _takes_ids.setdefault(me, False)
@@ -177,11 +188,12 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
 def _read(answer: Any, seconds: float) -> Completion | None:
     try:
         choice, usage = answer["choices"][0], answer.get("usage") or {}
-        message, reason = dict(choice["message"]), str(choice.get("finish_reason") or "")
+        message = {"role": "assistant"} | choice["message"]
+        reason = str(choice.get("finish_reason") or "")
         prompt = answer.get("prompt_token_ids") or choice.get("prompt_token_ids")
         sampled = choice.get("token_ids", choice.get("response_token_ids"))
         scores = [each["logprob"] for each in (choice.get("logprobs") or {}).get("content") or ()]
-        counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        counts = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens"))
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
     if reason in _BROKEN_OFF or not (reason or message.get("content") or message.get("tool_calls")):
@@ -192,6 +204,10 @@ def _read(answer: Any, seconds: float) -> Completion | None:
     return Completion(
         message, reason, seconds, *counts, prompt, sampled, scores if is_aligned else None
     )
+
+
+def _count(value: object) -> int | None:
+    return value if type(value) is int else None
 
 
 def _are(values: object, *kinds: type) -> bool:

@@ -1,15 +1,18 @@
 """The Ray actor that holds episodes on a node, each in a thread of its own."""
 
+import os
 import socket
 import sys
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -29,6 +32,7 @@ from tmax_gym.tasks.files import File
 
 MOST_EPISODES = 256
 _REMEMBERED_TICKETS = 4096
+_STAGE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -61,21 +65,26 @@ class GivenBack:
 class Host:
     def __init__(self, cpus: float, node_cpus: float) -> None:
         _allow_many_files()
+        _leave_the_front_of_the_kill_list()
         self._cpus = cpus
         self._builds, self._starts, self._verifiers = (Gate(cpus, node_cpus) for _ in range(3))
         self._seats: dict[str, Seat] = {}
         self._given_back = GivenBack()
-        # A stage lasts as long as an episode uses it, and so does its hold on the images.
+        # A stage, with its hold on the images, lasts until a little after its last episode.
+        self._lately: deque[tuple[float, Stage | None]] = deque()
         self._stages: weakref.WeakValueDictionary[str, Stage] = weakref.WeakValueDictionary()
         self._stage_locks: weakref.WeakKeyDictionary[Stage, Any] = weakref.WeakKeyDictionary()
         self._images: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock, self._steppers = threading.Lock(), ThreadPoolExecutor(MOST_EPISODES)
         self._node = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
         self._disk = paths.home()
         with suppress(SandboxError):  # Docker needs none.
             self._disk = paths.scratch()
 
     def load(self) -> Load:
+        """The coordinator asks several times a second, so this also keeps house."""
+        while self._lately and self._lately[0][0] < time.monotonic():
+            self._lately.popleft()
         return Load.measure(self._disk)
 
     def images(self) -> set[str]:
@@ -140,6 +149,11 @@ class Host:
             self.end(ticket)
         return result, seat.peaks
 
+    def step_all(self, steps: Sequence[tuple[str, str]]) -> list[Any]:
+        """`step` for each ticket and action, at once. An exception stands in place of a result."""
+        futures = [self._steppers.submit(self.step, *each) for each in steps]
+        return [future.exception() or future.result() for future in futures]
+
     def upload_solution(self, ticket: str, files: Sequence[File] = ()) -> str:
         return self._seat(ticket).upload_solution(files)
 
@@ -152,6 +166,7 @@ class Host:
             self._given_back.add(ticket)
         if seat:
             seat.end()
+            self._lately.append((time.monotonic() + _STAGE_SECONDS, seat.stage))
 
     def close(self) -> None:
         """Returns once every sandbox is removed."""
@@ -163,6 +178,15 @@ class Host:
         if not (seat := self._seats.get(ticket)):
             raise SandboxError("the episode was given back")
         return seat
+
+
+def _leave_the_front_of_the_kill_list() -> None:
+    """Ray puts its workers there. When memory runs out, an agent's processes must go before us,
+    and before our keeper and each sandbox's PID 1, which inherit our place.
+    """
+    with suppress(OSError):
+        raylets = Path(f"/proc/{os.getppid()}/oom_score_adj").read_text()
+        Path("/proc/self/oom_score_adj").write_text(raylets)
 
 
 def _allow_many_files() -> None:

@@ -25,6 +25,7 @@ from tmax_gym.rollout.client import (
     remote_faults,
     wait_for,
 )
+from tmax_gym.rollout.company import Company
 from tmax_gym.rollout.coordinator import NoRoomError
 from tmax_gym.rollout.peaks import Peaks
 from tmax_gym.sandbox.protocol import Change
@@ -46,11 +47,13 @@ class Lease(gym.Env[str, str]):
         task: Source | Entry,
         options: dict[str, Any],
         retries: int,
-        kind: Kind,
+        company: Company | None = None,
     ) -> None:
         self.observation_space = AnyText(MAX_TEXT_CHARS)
         self.action_space = AnyText(MAX_TEXT_CHARS)
-        self._client, self._options, self._retries, self._kind = client, options, retries, kind
+        self._client, self._options, self._retries = client, options, retries
+        self._company = company
+        self._kind: Kind = "vector" if company else "lease"
         self.options = parse_options(options)
         self._entry = task if isinstance(task, Entry) else find_task(task)
         self._job: tuple[Entry, Job] | None = None
@@ -75,6 +78,8 @@ class Lease(gym.Env[str, str]):
     async def astep(self, action: str) -> Stepped:
         check_action(action)
         with self._calling() as ticket:
+            if self._company:
+                return self._after(*await self._company.step(ticket, action))
             return self._after(*await ticket.host.step.remote(ticket.id, action))
 
     def upload_solution(self, files: Sequence[File] = ()) -> str:
@@ -108,7 +113,8 @@ class Lease(gym.Env[str, str]):
                 task if isinstance(task, Entry) else await asyncio.to_thread(find_task, task)
             )
         if not self._job or self._job[0] != self._entry:
-            self._job = self._entry, await asyncio.to_thread(Job.of, self._entry, self._options)
+            read = self._company.job_of if self._company else Job.read
+            self._job = self._entry, await read(self._entry, self._options)
         failed = None
         for attempt in range(self._retries + 1):
             await pause_before(attempt)

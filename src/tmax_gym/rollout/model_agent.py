@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from tmax_gym.chat.conversation import Conversation
@@ -11,7 +12,7 @@ from tmax_gym.chat.styles import make_style
 from tmax_gym.envs.episode import Stop
 from tmax_gym.envs.options import require_counts
 from tmax_gym.errors import ModelError
-from tmax_gym.rollout.endpoint import Completion, ContextFullError, Endpoint
+from tmax_gym.rollout.endpoint import Completion, ContextFullError, Endpoint, UnparsedReplyError
 
 if TYPE_CHECKING:
     from tmax_gym.rollout.agents import Session
@@ -69,8 +70,8 @@ class ModelAgent:
         notes |= {"model": self.endpoint.model, "sampling": self.endpoint.sampling}
         notes |= {"calls": calls, "tokens": ledger.turns, **conversation.notes}
         while not session.done:
-            if not (reply := self._ask(conversation, session.sample, calls)):
-                session.step(Stop("context_limit"))
+            if isinstance(reply := self._ask(conversation, session.sample, calls), Stop):
+                session.step(reply)
                 break
             calls.append({name: getattr(reply, name) for name in _OF_A_CALL})
             if reply.prompt_ids is None or reply.sampled_ids is None:
@@ -81,17 +82,23 @@ class ModelAgent:
 
     def _ask(
         self, conversation: Conversation, sample: int, calls: list[dict[str, Any]]
-    ) -> Completion | None:
-        """None if the context is full."""
+    ) -> Completion | Stop:
         used = sum(calls[-1][name] or 0 for name in _OF_A_CALL[:2]) if calls else 0
         if self._max_context_tokens and used >= self._max_context_tokens:
-            return None
+            return Stop("context_limit")
         try:
             return self.endpoint.complete(
                 conversation.messages, self.style.tools, sample=sample, with_ids=self._token_ids
             )
+        except UnparsedReplyError:
+            if not calls:
+                raise
+            # The control: a server that has broken down fails on what it has answered before, too.
+            first = takewhile(lambda each: each["role"] != "assistant", conversation.messages)
+            self.endpoint.complete(list(first), self.style.tools, sample=sample)
+            return Stop("format_limit")
         except ContextFullError as error:
             if calls:
-                return None
+                return Stop("context_limit")
             # The model has done nothing yet, so a 0 would not be its own.
             raise ModelError(f"the first prompt does not fit: {error}") from None

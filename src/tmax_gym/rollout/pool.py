@@ -9,7 +9,6 @@ from typing import Any, Self
 import ray
 from gymnasium.vector import AutoresetMode
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tmax_gym.envs.dealer import Dealer
 from tmax_gym.envs.options import parse_options, require_counts
@@ -19,6 +18,7 @@ from tmax_gym.errors import SandboxError
 from tmax_gym.rollout import cluster, peaks
 from tmax_gym.rollout.agents import AgentSpec
 from tmax_gym.rollout.client import Client, remote_faults
+from tmax_gym.rollout.company import Company
 from tmax_gym.rollout.coordinator import Coordinator, Settings
 from tmax_gym.rollout.leases import Lease
 from tmax_gym.rollout.stream import Stream
@@ -54,10 +54,9 @@ class Pool:
         settings = Settings(
             gpu_nodes, resource, max_nodes, memory_mb, patience, peaks.default_path()
         )
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options = {"num_cpus": 0, "max_concurrency": 1_000_000}
-        options |= {"max_restarts": -1, "max_task_retries": -1}  # Calls wait for its restart.
-        actor = ray.remote(Coordinator).options(scheduling_strategy=here, **options)
+        here = ray.get_runtime_context().get_node_id()
+        restarts = {"max_restarts": -1, "max_task_retries": -1}  # Calls wait for its restart.
+        actor = cluster.actor_on(here, Coordinator, max_concurrency=1_000_000, **restarts)
         self._coordinator: Any = actor.remote(settings)
         self._retries, self._is_original = retries, True
         self._made_client: Client | None = None
@@ -96,7 +95,7 @@ class Pool:
 
     def lease(self, task: Source | Entry, **options: Any) -> Lease:
         """An env that takes a seat at each `reset`. `options` are those of `gym.make`."""
-        return Lease(self._client, task, options, self._retries, "lease")
+        return Lease(self._client, task, options, self._retries)
 
     def vector_env(
         self,
@@ -115,9 +114,9 @@ class Pool:
         parse_options(options)
         selection = shared_selection(tasks, where, weights)
         dealer = Dealer(selection.urn, shard, repeat)
-        first = selection.entries[dealer.upcoming]
+        first, company = selection.entries[dealer.upcoming], Company()
         leases = [
-            Lease(self._client, first, options, self._retries, "vector") for _ in range(num_envs)
+            Lease(self._client, first, options, self._retries, company) for _ in range(num_envs)
         ]
         return PoolVectorEnv(leases, selection.entries, dealer, AutoresetMode(autoreset_mode))
 

@@ -41,6 +41,7 @@ class Seat(BaseEnv):
         super().__init__(None, options)
         self.options = self.options.model_copy(update={"allow_env": variables})
         self.peaks: peaks.Peaks = {}
+        self.stage: Stage | None = None
         self.was_starved = False  # It has failed, and a command may have timed out for want of CPU.
         self._timed_out_after = self._starved_seconds = self._submitted_at = 0.0
         self.seconds: dict[str, float] = {}
@@ -48,7 +49,7 @@ class Seat(BaseEnv):
 
     def begin(self, stage: Stage) -> tuple[str, dict[str, Any]]:
         with self._playing():
-            self._stage, self._kills, started = stage, memory_kills(), time.monotonic()
+            self.stage, self._kills, started = stage, memory_kills(), time.monotonic()
             instruction, info = self._begin(stage, again=False, around_grading=self._grading)
             self.seconds["reset"] = time.monotonic() - started
             self._at_start = self._running_episode().usage()

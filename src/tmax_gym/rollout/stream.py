@@ -108,7 +108,7 @@ class Stream:
         for entry in self._entries:
             if samples := self._samples_of(entry.id):
                 options = options_for(entry, self._options)
-                job = asyncio.ensure_future(asyncio.to_thread(Job.of, entry, options))
+                job = asyncio.ensure_future(Job.read(entry, options))
                 agent = self._agent.for_task(entry.id)
                 pickled = self._pickled if agent is self._agent else _pickled(agent)
                 if options["benchmark_mode"]:
