@@ -20,7 +20,7 @@ from tmax_gym.envs.stage import load
 from tmax_gym.errors import SandboxError
 from tmax_gym.images.recipes import recipe_key
 from tmax_gym.rollout.admission import Kind, Needs, Request, Size, is_memory_kill
-from tmax_gym.rollout.coordinator import NoRoomError
+from tmax_gym.rollout.coordinator import Ending, NoRoomError
 from tmax_gym.rollout.host import Order
 from tmax_gym.rollout.parcels import Parcel
 from tmax_gym.rollout.peaks import Peaks
@@ -28,6 +28,7 @@ from tmax_gym.tasks.entries import Entry
 
 T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30
+_LOOP_NAME = "tmax-gym pool"
 _NO_TIME_LIMIT = (
     "a task has no agent timeout, so in benchmark mode its episodes may never end. "
     'The option limits={"agent_timeout": SECONDS} gives one'
@@ -96,8 +97,7 @@ class Ticket:
         was_out, self._is_out = self._is_out, False
         self.fault = self.fault or fault or ""
         if was_out:
-            with suppress(PoolClosedError):
-                self._client.coordinator.release.remote(self.id, peaks, fault)
+            self._client.release((self.id, peaks, fault))
 
 
 class Client:
@@ -107,6 +107,7 @@ class Client:
         self._name, self._token = secrets.token_hex(8), ray.put(None)
         self._node = ray.get_runtime_context().get_node_id()
         self._hosts: dict[str, Any] = {}
+        self._endings: list[Ending] = []  # Only our loop's thread touches them.
 
     @property
     def coordinator(self) -> Any:
@@ -117,6 +118,14 @@ class Client:
         """With Ray shut down, a call to an actor would start a new one."""
         if self.is_closed or not ray.is_initialized():
             raise PoolClosedError("the pool is closed")
+
+    def release(self, ending: Ending) -> None:
+        """On our loop it saves a call, by going with a request for a seat that follows at once."""
+        if threading.current_thread().name == _LOOP_NAME:
+            self._endings.append(ending)
+            asyncio.get_running_loop().call_soon(lambda: self._send(self._take_endings()))
+        else:
+            self._send([ending])
 
     async def seat(self, ticket: Ticket, job: Job, kind: Kind, failed: Ticket | None) -> Order:
         """Waits for room on a host, and has the task's files there. `failed` is the last try."""
@@ -129,7 +138,7 @@ class Client:
             unpacked=job.options.get("benchmark_mode", False),
         )
         with remote_faults():
-            placed = await self.coordinator.admit.remote(request, self._name, [])
+            placed = await self.coordinator.admit.remote(request, self._name, [], self._take_endings())
             placed = placed or await self.coordinator.admit.remote(request, self._name, [self._token])
             host_id, ticket.node, ticket.shortfall = placed
             if host_id not in self._hosts:
@@ -145,6 +154,15 @@ class Client:
         allowed = job.options.get("allow_env", ())
         variables = {name: os.environ.get(name) for name in allowed}
         return Order(ticket.id, there, job.parcel.digest, job.image, job.options, variables)
+
+    def _take_endings(self) -> list[Ending]:
+        endings, self._endings = self._endings, []
+        return endings
+
+    def _send(self, endings: list[Ending]) -> None:
+        if endings:
+            with suppress(PoolClosedError):
+                self.coordinator.release.remote(endings)
 
     async def _deliver(self, parcel: Parcel, ticket: Ticket) -> Entry:
         entry: Entry | None = await ticket.host.find.remote(parcel, ticket.node == self._node)
@@ -188,5 +206,5 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
 @cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tmax-gym pool", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=_LOOP_NAME, daemon=True).start()
     return loop

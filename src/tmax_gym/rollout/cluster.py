@@ -23,6 +23,8 @@ _QUIET = {
 _PRIORITY = {"RAY_worker_niceness": "0"}
 # It would start a Python for each CPU, which has not our variables and so is never used.
 _NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
+# Ray's hundreds of threads take calls in turn, and glibc would let each hoard 240 kB of freed memory.
+_NO_HOARDS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 _SETTINGS = {"logging_level": logging.ERROR}
 
 
@@ -65,7 +67,7 @@ def actor_on(node_id: str, actor: type, **options: Any) -> Any:
     return ray.remote(actor).options(
         num_cpus=0,  # Sandboxes mostly wait, and use what a trainer leaves idle.
         scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
-        runtime_env={"env_vars": _PRIORITY},
+        runtime_env={"env_vars": _PRIORITY | _NO_HOARDS},
         # Ray would keep the last 100,000 calls for its dashboard, in place of a trainer's own.
         enable_task_events=False,
         **options,

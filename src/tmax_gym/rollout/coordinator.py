@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,11 +22,14 @@ from tmax_gym.rollout.host import MOST_EPISODES, GivenBack, Host
 _TICK_SECONDS, _SLOW_TICK_SECONDS, _IMAGES_SECONDS = 0.2, 1, 60
 _STUCK_SECONDS = 2  # With no episode ending, leases may be waiting for each other.
 _OVERTAKEN_SECONDS = 30  # After that, smaller episodes no longer go before one that waits.
+_MOST_OVERTAKEN = 16  # Or each call would try every task that waits on every node.
 _STARTING_SECONDS = 15
 _CPUS_PER_HOST = 8  # A host is one Python, and so does one thing at a time.
 _MEMORY_SHARE = 0.75
 _MOST_FAILED_HOSTS = 3
 _NO_NODE = "no node has CPUs and fits `gpu_nodes` and `resource`"
+# A ticket, its peaks and its fault. With neither, it was given back before its end.
+Ending = tuple[str, peaks.Peaks | None, str | None]
 Placed = tuple[str, str, str]  # The host's id, its node's, and that node's shortfall.
 
 
@@ -74,11 +77,13 @@ class Coordinator:
             report(f"waiting up to {settings.patience:g} s, since {_NO_NODE}")
         self._in_background(self._keep_house())
 
-    async def admit(self, request: Request, holder: str, token: list[Any]) -> Placed | None:
-        """Waits for room. None asks for the holder's token, which dies with it.
-
-        Tokens and hosts travel only when needed, since Ray counts their references by further calls.
+    async def admit(
+        self, request: Request, holder: str, token: list[Any], endings: Sequence[Ending] = ()
+    ) -> Placed | None:
+        """Takes `endings` back, and waits for room. None asks for the token, which dies with its
+        holder. Tokens and hosts travel only when needed: Ray counts references by further calls.
         """
+        await self.release(endings)
         if request.ticket in self._given_back:
             raise SandboxError("the episode was given back")
         # Ray sends a call again if its connection has dropped.
@@ -98,8 +103,31 @@ class Coordinator:
             raise SandboxError("the episode has lost its seat")
         return claim.host
 
-    async def release(self, ticket: str, measured: peaks.Peaks | None, fault: str | None) -> None:
-        """With neither, it was given back before its end."""
+    async def release(self, endings: Sequence[Ending]) -> None:
+        for ending in endings:
+            self._end(*ending)
+        if endings:
+            self._dispatch()
+
+    async def status(self) -> dict[str, Any]:
+        nodes = [
+            {"id": node.id, "cpus": node.cpus, "memory_mb": node.memory_mb}
+            | {"running": len(node.admitted), **(vars(node.load) if node.load else {})}
+            for node in self._nodes.values()
+        ]
+        return {"running": len(self._running), "waiting": len(self._waiting), "nodes": nodes}
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        self._nodes.clear()
+        for ticket in list(self._waiting):  # Or Ray would try those calls again, and say so.
+            self._end(ticket, None, None)
+        await self._save_peaks()
+        closing = (host.close.remote() for hosts in self._hosts.values() for host in hosts)
+        await asyncio.gather(*closing, return_exceptions=True)
+
+    def _end(self, ticket: str, measured: peaks.Peaks | None, fault: str | None) -> None:
         self._given_back.add(ticket)
         if waiting := self._waiting.pop(ticket, None):
             waiting.placed.set_exception(SandboxError("the episode was given back"))
@@ -115,25 +143,6 @@ class Coordinator:
             if not measured:
                 claim.host.end.remote(ticket)
         self._last_end = time.monotonic()
-        self._dispatch()
-
-    async def status(self) -> dict[str, Any]:
-        nodes = [
-            {"id": node.id, "cpus": node.cpus, "memory_mb": node.memory_mb}
-            | {"running": len(node.admitted), **(vars(node.load) if node.load else {})}
-            for node in self._nodes.values()
-        ]
-        return {"running": len(self._running), "waiting": len(self._waiting), "nodes": nodes}
-
-    async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        self._nodes.clear()
-        for ticket in list(self._waiting):  # Or Ray would try those calls again, and say so.
-            await self.release(ticket, None, None)
-        await self._save_peaks()
-        closing = (host.close.remote() for hosts in self._hosts.values() for host in hosts)
-        await asyncio.gather(*closing, return_exceptions=True)
 
     def _dispatch(self) -> None:
         now, refused = time.monotonic(), set()
@@ -152,7 +161,8 @@ class Coordinator:
                 self._place(self._waiting.pop(request.ticket), node)
                 has_runs = has_runs or request.kind == "run"
                 continue
-            refused |= {likeness, now > claim.since + _OVERTAKEN_SECONDS and request.kind}
+            bars_others = now > claim.since + _OVERTAKEN_SECONDS or len(refused) > _MOST_OVERTAKEN
+            refused |= {likeness, bars_others and request.kind}
             failed = (self._failed_hosts[node] >= _MOST_FAILED_HOSTS for node in self._nodes)
             will_change = request.kind == "run" and has_runs
             if (self._nodes and all(failed)) or (
@@ -247,7 +257,7 @@ class Coordinator:
             self._holders.pop(holder, None)
             for ticket, claim in (self._waiting | self._running).items():
                 if claim.holder == holder:
-                    await self.release(ticket, None, None)
+                    self._end(ticket, None, None)
 
     async def _save_peaks(self) -> None:
         async with self._saving:
