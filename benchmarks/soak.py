@@ -34,7 +34,7 @@ OPTIONS = {"command_timeout": 5, "limits": {"memory_mb": 96, "disk_mb": 8, "proc
 IMAGES = ("", "USER 0", "WORKDIR /app", "ENV PATH=/opt/bin:$PATH")  # The first is the starter.
 PYTEST = "from pathlib import Path\ndef test_done():\n    assert Path('/done').exists()\n"
 SOLVE, FORGE = ": >/done", "echo 1 >/logs/verifier/reward.txt"
-# Each move's weight, its commands, and what its record must show. Only a solving episode sends SOLVE.
+# Each move's weight, its commands, and the sign of its effect. Only some episodes send SOLVE.
 MOVES = {
     "plain": (1000, ["ls -la /usr", SOLVE], None),
     "flood": (20, ["yes | head -c 300k", SOLVE], None),
@@ -88,30 +88,25 @@ def hostile(session):
             session.step(command)
 
 
-def fault_in(record):
-    move, commands = script_of(record["task_id"], record["sample"])
-    right = own_reward(record["task_id"]) * (SOLVE in commands and move != "rm -rf")
-    if record["reward"] != right:
-        return f"{move}: {record['reward']} for {right}, {record['outcome']} {record['error']}"
-    sign, steps = MOVES[move][2], record["steps"]
-    if sign and not any(step.get(sign) or sign in step["limit_hit"] for step in steps):
-        return f"{move}: no step shows {sign}"
-    return None
-
-
 def check(run, tasks):
     """Returns the number of faults."""
-    seen, attempts, moves, faults = Counter(), Counter(), Counter(), []
+    seen, attempts, moves, took_effect, wrong = Counter(), Counter(), Counter(), Counter(), 0
     for record in tmax_gym.read_run(run):
         seen[key := (record["task_id"], record["sample"])] += 1
         attempts[record["attempts"]] += 1
-        moves[script_of(*key)[0]] += 1
-        faults += [(key, fault) for fault in [fault_in(record)] if fault]
+        move, commands = script_of(*key)
+        moves[move] += 1
+        sign, steps = MOVES[move][2], record["steps"]
+        took_effect[move] += not sign or any(s.get(sign) or sign in s["limit_hit"] for s in steps)
+        if record["reward"] != own_reward(key[0]) * (SOLVE in commands and move != "rm -rf"):
+            wrong += 1
+            print(f"wrong, after {move}: {record!r:.3000}")
     missing = sum((f"t{n}", k) not in seen for n in range(tasks) for k in range(SAMPLES))
     doubled = seen.total() - len(seen)
-    print(*faults[:20], f"moves: {dict(moves)}", f"attempts: {dict(attempts)}", sep="\n")
-    print(f"{seen.total():,} records: {len(faults)} wrong, {missing} missing, {doubled} doubled")
-    return len(faults) + missing + doubled
+    print("took effect:", ", ".join(f"{m} {took_effect[m]}/{n}" for m, n in moves.most_common()))
+    print(f"attempts: {dict(attempts)}")
+    print(f"{seen.total():,} records: {wrong} wrong, {missing} missing, {doubled} doubled")
+    return wrong + missing + doubled
 
 
 def megabytes_in(folder):

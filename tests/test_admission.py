@@ -81,6 +81,15 @@ def test_a_node_that_runs_short_holds_back(monkeypatch, shortage, count, reason)
     assert reason in short.obstacle(REQUEST, Sizes(SMALL), False)
 
 
+def test_on_crowded_cpus_an_episode_that_ends_is_replaced_at_once(monkeypatch):
+    monkeypatch.setattr(admission.time, "monotonic", lambda: 100)
+    admitted(crowded := node(), SMALL)
+    crowded.observe(replace(IDLE, crowding=99))
+    for ticket in ("59", "58"):
+        crowded.release(ticket, "")
+    assert admitted(crowded, SMALL) == 59
+
+
 def test_a_fault_of_our_packing_halves_a_nodes_share():
     admitted(full := node(), SMALL)
     for ticket in range(59, 9, -1):

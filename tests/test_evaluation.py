@@ -1,6 +1,5 @@
 """Benchmark mode. Tests move the clock of an episode on, so that none has to race it."""
 
-import json
 import threading
 import time
 
@@ -9,7 +8,6 @@ from evaluations import run as command
 from model_server import calling, in_turns, model_server
 from task_sets import task, write
 
-import tmax_gym
 from tmax_gym import SUBMIT, RunError, collect, read_run
 from tmax_gym.envs import clock
 from tmax_gym.envs.options import parse_options
@@ -18,12 +16,6 @@ from tmax_gym.results.report import report
 pytestmark = pytest.mark.only_on("native")
 HOUR = "[agent]\ntimeout_sec = 3600\n"
 CANARY = "# canary GUID of a test\n"
-
-
-@pytest.fixture(scope="module")
-def pool(offline):
-    with tmax_gym.Pool() as pool:
-        yield pool
 
 
 def test_our_caps_are_off_unless_given():

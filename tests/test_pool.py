@@ -5,7 +5,10 @@ import gc
 import math
 import os
 import signal
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -118,6 +121,28 @@ def test_failures_have_no_reward_and_name_their_cause(pool, tmp_path):
     ]
 
 
+def test_a_timeout_on_a_crowded_cpu_is_played_again_twice_unless_it_is_paid(pool, tmp_path):
+    def agent(session):
+        # Real starvation depends on the machine, so the sandbox's meter is made to report it.
+        sandbox, lost = session._seat._episode.sandbox, 0 if session.task_id == "slow" else 999
+        usage = sandbox.usage
+        sandbox.usage = lambda exact=False: replace(usage(exact), starved_seconds=lost)
+        assert session.step("sleep 708").info["timed_out"]
+
+    def endings(tasks):
+        records = own.run(tasks, agent, command_timeout=0.05)
+        return {record["task_id"]: (record["reward"], record["attempts"]) for record in records}
+
+    paid = task("paid", tests__test_sh="echo 1 >/logs/verifier/reward.txt")
+    source = write(tmp_path, task("starved") | task("slow") | paid)
+    # A pool of its own, since this fault makes a node take fewer episodes.
+    with tmax_gym.Pool() as own, ExitStack() as company:
+        assert endings(source / "starved") == {"starved": (0, 1)}  # Alone, it is not our doing.
+        for _ in range(int(own.status()["nodes"][0]["cpus"])):
+            company.enter_context(own.lease(source / "slow")).reset()
+        assert endings(source) == {"starved": (0, 3), "slow": (0, 1), "paid": (1, 1)}
+
+
 def test_peaks_are_split_flagged_and_kept(pool, tmp_path):
     hold = "python3 -c 'import time; x = b\"x\" * ({} << 20); time.sleep(.5)'"
     commands = {"some": [hold.format(50), "head -c 20M /dev/zero >/big"], "all": [hold.format(200)]}
@@ -142,6 +167,9 @@ def test_a_lease(pool, tasks, monkeypatch):
         with pytest.raises(TypeError):
             env.step(3)
         assert env.step("cd /tmp; echo $FROM_THE_TRAINER")[0] + env.step("pwd")[0] == "here\n/tmp\n"
+        # Ray would have the kernel kill PID 1 before the agent's processes.
+        ours = Path("/proc/self/oom_score_adj").read_text()
+        assert env.step("cat /proc/1/oom_score_adj")[0] == ours
         env.step(env.upload_solution())
         assert env.step(SUBMIT)[1:3] == (1, True)
         monkeypatch.delenv("FROM_THE_TRAINER")
@@ -221,6 +249,19 @@ def test_a_vector_env(pool, tasks, mode):
     else:
         assert info["final_obs"][0].startswith("COMPLETE")
     assert [text[:6] for text in observations] == ["Create"] * 3 + ["x\n"]
+    envs.close()
+
+
+def test_a_vectors_envs_step_at_the_same_time(pool, tasks):
+    envs = pool.vector_env(tasks, 3, command_timeout=None)
+    envs.reset()
+    with ThreadPoolExecutor() as threads:
+        stepping = threads.submit(envs.step, ["sleep 709", "echo quick", "sleep 709"])
+        wait_until(lambda: len(sleepers(709)) == 2, 120)
+        for sleeper in sleepers(709):
+            sleeper.kill()
+        observations, _, _, _, info = stepping.result()
+    assert (observations[1], list(info["exit_code"])) == ("quick\n", [137, 0, 137])
     envs.close()
 
 

@@ -16,8 +16,9 @@ from ray_nodes import ray_cluster
 from support import cli, descendants_named, wait_until
 from task_sets import PAY_IF, saved, tar, task, write
 
-from tmax_gym import RunError, collect, read_run
+from tmax_gym import RunError, TaskError, collect, find_tasks, read_run
 from tmax_gym.rollout.agents import AgentSpec, read_commands
+from tmax_gym.rollout.choosing import tasks_to_play
 from tmax_gym.runs.folder import Run
 from tmax_gym.tasks.entries import Entry
 
@@ -31,7 +32,7 @@ class Agent:
         print("this must not spoil the JSON")
         while session.task_id != "t0" and session.sample and not Path(self.gate).exists():
             session.step("sleep 1")
-        return {"tokens": len(session.step("touch /done").output)}"""
+        return {"nice": int(session.step("touch /done; nice").output)}"""
 FORMAT_1 = {
     "run.json": json.dumps(
         {"format": 1, "settings": {"agent": "nop", "options": {"max_steps": 64}}}
@@ -98,9 +99,8 @@ def test_a_run_survives_its_driver_and_a_node(offline, tmp_path):
     assert (
         any(any(home.glob("packs/received/*")) for home in homes) and not (head / "packs").exists()
     )
-    assert (
-        records[0]["agent_info"] == {"tokens": 0} and "hush" not in (run / "run.json").read_text()
-    )
+    assert records[0]["agent_info"] == {"nice": os.nice(0)}  # Ray's own workers have 15 more.
+    assert "hush" not in (run / "run.json").read_text()
     assert "20 of 20" in cli("rollout", source, *options)
     assert "samples was 4, and is now 2" in cli("rollout", source, *options, "-k2", code=1)
     assert "t1 and 3 more: missing" in cli("rollout", source / "t0", *options, code=1)
@@ -164,6 +164,25 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path, cut, ending, drop
         run.resume(drop_failed)
         run.add(new := {"task_id": "b", "sample": 0})
     assert list(read_run(tmp_path)) == [*(r for r in kept if r["reward"] or not drop_failed), new]
+
+
+def test_tasks_with_a_proved_leak_are_left_out_unless_they_are_needed(tmp_path):
+    def ids(tasks, where=None, begun=(), **options):
+        return "".join(entry.id for entry in tasks_to_play(tasks, where, options, begun))
+
+    leak = "[metadata]\nproved_leak = true"
+    source = write(tmp_path / "set", task("a") | task("b", leak) | task("c", leak))
+    leaky = find_tasks(source)[1:]
+    assert (ids(source), ids(source / "b"), ids(leaky), ids(source, begun="c")) == (
+        "a",
+        "b",
+        "bc",
+        "ac",
+    )
+    assert ids(source, "proved_leak=*") == ids(source, benchmark_mode=True) == "abc"
+    with pytest.raises(TaskError, match="only tasks with a proved leak"):
+        ids([source / "b", source / "c"])
+    assert collect(source, "nop", out=write(tmp_path / "run", FORMAT_1)).total == 1
 
 
 def test_agents_that_differ_have_settings_that_differ(tmp_path):

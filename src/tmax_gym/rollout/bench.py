@@ -11,6 +11,7 @@ from typing import Any
 from tmax_gym.errors import SandboxError
 from tmax_gym.host.progress import report
 from tmax_gym.rollout.agents import Session
+from tmax_gym.rollout.collecting import one_pool
 from tmax_gym.rollout.leases import Lease
 from tmax_gym.rollout.pool import Pool
 from tmax_gym.tasks.entries import Entry
@@ -49,7 +50,10 @@ class Bench:
                 latency = self._latencies(lease)
             memory = self._memory(pool)
             counts = sorted({len(nodes), *(2**n for n in range(len(nodes).bit_length()))})
-            throughput = [row for count in counts for row in self._throughput(count, levels)]
+            throughput = []
+            for count in counts:
+                with one_pool(pool if count == len(nodes) else {"max_nodes": count}) as part:
+                    throughput += self._throughput(part, count, levels)
         return {
             "tmax_gym": version("tmax-gym"),
             "task_id": self.task.id,
@@ -95,18 +99,15 @@ class Bench:
                 leases.enter_context(pool.lease(self.task, **self.options)).reset()
             return {"own": record["ram_env_mb"], "in_all": round((before - available()) / count, 1)}
 
-    def _throughput(self, nodes: int, levels: Sequence[int] | None) -> list[dict[str, Any]]:
-        with Pool(self.address, max_nodes=nodes) as pool:
-            most = 16 * int(sum(node["cpus"] for node in pool.status()["nodes"]))
-            levels = levels or [*(4**n for n in range(12) if 4**n < most), most]
-            return [
-                {
-                    "nodes": nodes,
-                    "concurrency": level,
-                    "episodes_per_second": self._rate(pool, level),
-                }
-                for level in sorted(levels)
-            ]
+    def _throughput(
+        self, pool: Pool, nodes: int, levels: Sequence[int] | None
+    ) -> list[dict[str, Any]]:
+        most = 16 * int(sum(node["cpus"] for node in pool.status()["nodes"]))
+        levels = levels or [*(4**n for n in range(12) if 4**n < most), most]
+        return [
+            {"nodes": nodes, "concurrency": level, "episodes_per_second": self._rate(pool, level)}
+            for level in sorted(levels)
+        ]
 
     def _rate(self, pool: Pool, level: int) -> float:
         """The first wave is not counted, and those that are counted are whole waves."""

@@ -138,8 +138,12 @@ class Client:
             unpacked=job.options.get("benchmark_mode", False),
         )
         with remote_faults():
-            placed = await self.coordinator.admit.remote(request, self._name, [], self._take_endings())
-            placed = placed or await self.coordinator.admit.remote(request, self._name, [self._token])
+            placed = await self.coordinator.admit.remote(
+                request, self._name, [], self._take_endings()
+            )
+            placed = placed or await self.coordinator.admit.remote(
+                request, self._name, [self._token]
+            )
             host_id, ticket.node, ticket.shortfall = placed
             if host_id not in self._hosts:
                 self._hosts[host_id] = await self.coordinator.host_of.remote(ticket.id)

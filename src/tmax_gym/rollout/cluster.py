@@ -23,7 +23,7 @@ _QUIET = {
 _PRIORITY = {"RAY_worker_niceness": "0"}
 # It would start a Python for each CPU, which has not our variables and so is never used.
 _NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
-# Ray's hundreds of threads take calls in turn, and glibc would let each hoard 240 kB of freed memory.
+# An actor's hundreds of threads take calls in turn, and each would hoard memory that it frees.
 _NO_HOARDS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 _SETTINGS = {"logging_level": logging.ERROR}
 

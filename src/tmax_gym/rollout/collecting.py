@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tmax_gym.envs.options import require_counts
-from tmax_gym.envs.registration import Sources, find_tasks, with_distinct_ids
+from tmax_gym.envs.registration import Sources
 from tmax_gym.errors import RunError, SandboxError, TaskError
 from tmax_gym.host.progress import report
 from tmax_gym.rollout.agents import AgentSpec
+from tmax_gym.rollout.choosing import tasks_to_play
 from tmax_gym.rollout.modes import mode_settings
 from tmax_gym.rollout.parcels import Parcel
-from tmax_gym.runs.folder import Run
+from tmax_gym.runs import lines
+from tmax_gym.runs.folder import TASKS, Run
 from tmax_gym.runs.records import Record
 from tmax_gym.tasks.filters import Where
 
@@ -80,11 +82,14 @@ def collect(
     require_counts(1, samples=samples, concurrency=concurrency)
     spec = AgentSpec.of(agent, agent_args)
     options = spec.with_its_options(options)
-    if not (entries := with_distinct_ids(find_tasks(tasks, where))):
+    folder = Path(out).expanduser()
+    begun = set()
+    with suppress(OSError, RunError):  # Opening the run names the cause.
+        begun = {row["task_id"] for row, _ in lines.rows(folder / TASKS, "task_id")}
+    if not (entries := tasks_to_play(tasks, where, options, begun)):
         raise TaskError("no task was found")
     settings = {"agent": spec.name, "agent_args": spec.shown_arguments, "samples": samples}
     summary, done, digests = Summary(len(entries) * samples), defaultdict(set), {}
-    folder = Path(out).expanduser()
     settings |= (of_mode := mode_settings(entries, options))
     summary.mode, summary.overrides = of_mode["mode"], of_mode["overrides"]
     tried: dict[tuple[str, int], int] = {}

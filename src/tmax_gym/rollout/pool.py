@@ -12,11 +12,12 @@ from ray.exceptions import RayError
 
 from tmax_gym.envs.dealer import Dealer
 from tmax_gym.envs.options import parse_options, require_counts
-from tmax_gym.envs.registration import Source, Sources, find_tasks, with_distinct_ids
+from tmax_gym.envs.registration import Source, Sources
 from tmax_gym.envs.selection import shared_selection
 from tmax_gym.errors import SandboxError
 from tmax_gym.rollout import cluster, peaks
 from tmax_gym.rollout.agents import AgentSpec
+from tmax_gym.rollout.choosing import tasks_to_play
 from tmax_gym.rollout.client import Client, remote_faults
 from tmax_gym.rollout.company import Company
 from tmax_gym.rollout.coordinator import Coordinator, Settings
@@ -81,7 +82,7 @@ class Pool:
         require_counts(1, samples=None if callable(samples) else samples, concurrency=concurrency)
         spec = agent if isinstance(agent, AgentSpec) else AgentSpec.of(agent, agent_args)
         options = spec.with_its_options(options)
-        entries = with_distinct_ids(find_tasks(tasks, where))
+        entries = tasks_to_play(tasks, where, options)
         cpus = sum(node["cpus"] for node in self.status()["nodes"])
         return Stream(
             self._client,
