@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from . import files
+from . import files, shortcuts
 from .files import note
 from .imports import runner
 
@@ -35,6 +35,10 @@ class Witness:
         self._failed: set[str] = set()  # Whatever pytest says.
         self._reported: dict[str, str] = {}
         self._session: Any = None
+
+    @_hook(tryfirst=True)
+    def pytest_load_initial_conftests(self) -> None:
+        shortcuts.after_loading_pytest()
 
     def pytest_sessionstart(self, session: Any) -> None:
         Witness.is_watching, self._session, self._pid = True, session, os.getpid()
@@ -88,6 +92,8 @@ class Witness:
     @_hook(hookwrapper=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> "Generator[None, Any, None]":
         raised = call.excinfo
+        if raised:
+            shortcuts.before_reporting_failure(inspect)
         yield
         raised = raised or call.excinfo  # That of a unittest case is put there meanwhile.
         if raised:
