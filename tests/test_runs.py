@@ -20,7 +20,9 @@ from tmax_gym import RunError, TaskError, collect, find_tasks, read_run
 from tmax_gym.rollout.agents import AgentSpec, read_commands
 from tmax_gym.rollout.choosing import tasks_to_play
 from tmax_gym.runs.folder import Run
+from tmax_gym.tasks import verdicts
 from tmax_gym.tasks.entries import Entry
+from tmax_gym.tasks.verdicts import Finding, Report, Version
 
 pytestmark = pytest.mark.only_on("native")
 AGENT = """from functools import partial
@@ -166,13 +168,15 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path, cut, ending, drop
     assert list(read_run(tmp_path)) == [*(r for r in kept if r["reward"] or not drop_failed), new]
 
 
-def test_tasks_with_a_proved_leak_are_left_out_unless_they_are_needed(tmp_path):
+def test_tasks_with_a_proved_leak_are_left_out_unless_they_are_needed(tmp_path, monkeypatch):
     def ids(tasks, where=None, begun=(), **options):
         return "".join(entry.id for entry in tasks_to_play(tasks, where, options, begun))
 
-    leak = "[metadata]\nproved_leak = true"
-    source = write(tmp_path / "set", task("a") | task("b", leak) | task("c", leak))
+    source = write(tmp_path / "set", task("a") | task("b") | task("c"))
+    monkeypatch.setattr(verdicts, "path", lambda: tmp_path / "verdicts.sqlite")
+    proof = Finding("answer_in_image", "answer_leak", "", ["cp /a /done"], 1.0, ["/a"])
     leaky = find_tasks(source)[1:]
+    verdicts.save((Version.of(entry), Report(entry.id, "answer_leak", [proof])) for entry in leaky)
     assert (ids(source), ids(source / "b"), ids(leaky), ids(source, begun="c")) == (
         "a",
         "b",

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,15 @@ def actor_on(node_id: str, actor: type, **options: Any) -> Any:
         enable_task_events=False,
         **options,
     )
+
+
+def outlast_sandboxes() -> None:
+    """In an actor. Ray makes its workers the first that the kernel kills for memory, and a keeper
+    and each sandbox's PID 1 would inherit that. An agent's processes must go before them all.
+    """
+    with suppress(OSError):
+        raylets = Path(f"/proc/{os.getppid()}/oom_score_adj").read_text()
+        Path("/proc/self/oom_score_adj").write_text(raylets)
 
 
 def quiet_variables() -> dict[str, str]:

@@ -59,6 +59,7 @@ class _Claim:
 
 class Coordinator:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        cluster.outlast_sandboxes()
         self._settings, self._sizes = settings, Sizes(peaks.load(settings.peaks_file))
         self._unsaved: dict[peaks.Key, peaks.Peaks] = {}
         self._nodes: dict[str, Node] = {}

@@ -1,8 +1,6 @@
 """The Ray actor that holds episodes on a node, each in a thread of its own."""
 
-import os
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -12,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -20,6 +17,7 @@ import ray
 from tmax_gym.envs.stage import Stage, load
 from tmax_gym.errors import SandboxError, TmaxGymError
 from tmax_gym.host import paths
+from tmax_gym.rollout import cluster
 from tmax_gym.rollout.load import Gate, Load
 from tmax_gym.rollout.parcels import Contents, Parcel
 from tmax_gym.rollout.peaks import Peaks
@@ -64,8 +62,7 @@ class GivenBack:
 
 class Host:
     def __init__(self, cpus: float, node_cpus: float) -> None:
-        _allow_many_files()
-        _leave_the_front_of_the_kill_list()
+        cluster.outlast_sandboxes()
         self._cpus = cpus
         self._builds, self._starts, self._verifiers = (Gate(cpus, node_cpus) for _ in range(3))
         self._seats: dict[str, Seat] = {}
@@ -178,20 +175,3 @@ class Host:
         if not (seat := self._seats.get(ticket)):
             raise SandboxError("the episode was given back")
         return seat
-
-
-def _leave_the_front_of_the_kill_list() -> None:
-    """Ray puts its workers there. When memory runs out, an agent's processes must go before us,
-    and before our keeper and each sandbox's PID 1, which inherit our place.
-    """
-    with suppress(OSError):
-        raylets = Path(f"/proc/{os.getppid()}/oom_score_adj").read_text()
-        Path("/proc/self/oom_score_adj").write_text(raylets)
-
-
-def _allow_many_files() -> None:
-    if sys.platform == "linux":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
