@@ -20,8 +20,9 @@ from tmax_gym.sandbox.backends import get_backend
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import cgroups_of, keeper_folders
 
-ROLES = {"coordinator": "ray::Coordinator", "host": "ray::Host", "keeper": "tmax_gym.sandbox"}
-ROLES |= {"Ray": "/ray/", "Ray's idle": "ray::"}
+# By a word in the command line. The first that fits counts.
+ROLES = {"ray::Coordinator": "coordinator", "ray::Host": "host", "tmax_gym.sandbox": "keeper"}
+ROLES |= {"/ray/": "Ray", "ray::": "Ray"}
 MESS = "mkdir -p /a/b /dev/shm/c; seq 9999 >/a/b/f; sleep 999 & (sleep 999 &)"
 
 
@@ -45,7 +46,7 @@ def role_of(process):
     command = " ".join(process.cmdline())
     if process == psutil.Process():
         return "caller"
-    return next((role for role, sign in ROLES.items() if sign in command), None)
+    return next((role for sign, role in ROLES.items() if sign in command), None)
 
 
 def census():

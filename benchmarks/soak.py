@@ -5,6 +5,7 @@ As root with cgroups, after `tmax-gym demo`, with nothing else running in the sa
 unshare --net sh -c 'ip link set lo up; python benchmarks/soak.py [EPISODES]'
 
 It exits with 1 if a record is wrong, missing or doubled, if the run hangs, or if anything is left.
+After Ctrl-C it reports on the episodes so far.
 """
 
 import faulthandler
@@ -16,7 +17,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -159,7 +160,7 @@ def main(work, episodes):
     with tmax_gym.Pool() as pool:
         list(pool.run([source / f"t{n}" for n in range(len(IMAGES))], "nop"))  # Builds the images.
         started, cpu = time.monotonic(), cpu_seconds()
-        with watching(run, episodes, note):
+        with watching(run, episodes, note), suppress(KeyboardInterrupt):
             tmax_gym.collect(source, hostile, SAMPLES, out=run, pool=pool, **OPTIONS)
         seconds, cpu = time.monotonic() - started, cpu_seconds() - cpu
         time.sleep(5)
@@ -169,6 +170,7 @@ def main(work, episodes):
     print(f"{'after':16}" + "".join(f"{label:>8}" for label in rows))
     for name in dict.fromkeys(name for row in rows.values() for name in row):
         print(f"{name:16}" + "".join(f"{row.get(name, 0):>8.0f}" for row in rows.values()))
+    episodes = sum(1 for _ in tmax_gym.read_run(run))
     rate = f"{episodes / seconds:.1f} episodes a second"
     print(f"{seconds:.0f} s, {rate}, {1000 * cpu / episodes:.1f} ms of CPU each")
     left = sum(rows["closed"][name] for name in ("processes", "mounts", "cgroups", "files"))

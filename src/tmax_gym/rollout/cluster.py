@@ -25,6 +25,12 @@ _PRIORITY = {"RAY_worker_niceness": "0"}
 _NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
 # An actor's hundreds of threads take calls in turn, and each would hoard memory that it frees.
 _NO_HOARDS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+# Ray has read these from variables at its import. The first leaves loopback. With the second, under
+# `uv run`, it copies the working folder, and installs the project anew from that.
+_FOR_CLUSTERS = {
+    name: getattr(ray_constants, name)
+    for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+}
 _SETTINGS = {"logging_level": logging.ERROR}
 
 
@@ -36,15 +42,14 @@ def connect(address: str | None = None, **local_settings: Any) -> bool:
     if ray.is_initialized():
         return False
     address = address or os.environ.get("RAY_ADDRESS") or "local"
+    for name, as_imported in _FOR_CLUSTERS.items():
+        setattr(ray_constants, name, as_imported and address != "local")
     if address != "local":
         try:
             ray.init(address, **_SETTINGS)  # type: ignore[arg-type]
         except (ConnectionError, ValueError, RuntimeError) as error:  # The last: other versions.
             raise SandboxError(f"cannot join the Ray cluster at {address}: {error}") from None
         return True
-    ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the variable when Ray was imported.
-    # Under `uv run` it would copy the working folder, and install the project anew from that.
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     theirs = local_settings.pop("runtime_env", None) or {}
     quiet = quiet_variables()
     # Workers get the real HOME back, and so must be told where Ray has put its token.
