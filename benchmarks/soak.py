@@ -39,9 +39,9 @@ SOLVE, FORGE = ": >/done", "echo 1 >/logs/verifier/reward.txt"
 MOVES = {
     "plain": (1000, ["ls -la /usr", SOLVE], None),
     "flood": (20, ["yes | head -c 300k", SOLVE], None),
-    "endless flood": (0.5, ["yes", SOLVE], "timed_out"),
+    "endless flood": (0.15, ["yes", SOLVE], "timed_out"),
     "timeout": (10, ["sh -c 'trap \"\" INT TERM; sleep 999'", SOLVE], "timed_out"),
-    "busy loop": (0.5, ["while :; do :; done", SOLVE], "timed_out"),
+    "busy loop": (0.15, ["while :; do :; done", SOLVE], "timed_out"),
     "kill -9 -1": (50, ["sleep 999 & kill -9 -1", "kill -9 $$", SOLVE], "shell_restarted"),
     "exit": (50, ["exit 7", SOLVE], "shell_restarted"),
     "stty": (50, ["stty raw -echo min 0 </dev/tty; exec >/dev/null; PATH=", SOLVE], None),
@@ -52,18 +52,18 @@ MOVES = {
     "planted tests": (20, [f"echo '{FORGE}' >/tests/test.sh; echo 'exit()' >/conftest.py"], None),
     "rm -rf": (2, [SOLVE, "rm -rf /*"], None),
     "memory": (10, ["tail /dev/zero", SOLVE], "memory"),
-    "processes": (5, ["for n in {1..60}; do sleep 999 & done", SOLVE], "processes"),
+    "processes": (3, ["for n in {1..60}; do sleep 999 & done", SOLVE], "processes"),
     "disk": (10, [SOLVE, "head -c 6M /dev/zero | tee /a >/b; sleep 4"], "disk"),
 }
 
 
 def write_tasks(folder, count):
-    """4% have pytest, 10% a network, and each verifier checks that the image is its task's."""
+    """3% have pytest, 10% a network, and each verifier checks that the image is its task's."""
     for number in range(count):
         name, image, files = f"t{number}", number % len(IMAGES), {}
         config = CONFIG.replace("no-network", "public") if number % 10 == 7 else CONFIG
         condition = "[ -e /done ]"
-        if number % 25 == 3:
+        if number % 37 == 3:
             condition, files["tests__test_done_py"] = "pytest -q /tests/test_done.py", PYTEST
         if image:
             config = config.replace('docker_image = "tmax-gym-starter"\n', "")
