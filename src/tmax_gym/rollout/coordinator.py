@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,23 +12,25 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.host.progress import report
-from tmax_gym.rollout import peaks
+from tmax_gym.rollout import cluster, peaks
 from tmax_gym.rollout.admission import Node, Request, Sizes, choose
 from tmax_gym.rollout.host import MOST_EPISODES, GivenBack, Host
 
 _TICK_SECONDS, _SLOW_TICK_SECONDS, _IMAGES_SECONDS = 0.2, 1, 60
 _STUCK_SECONDS = 2  # With no episode ending, leases may be waiting for each other.
 _OVERTAKEN_SECONDS = 30  # After that, smaller episodes no longer go before one that waits.
+_MOST_OVERTAKEN = 16  # Or each call would try every task that waits on every node.
 _STARTING_SECONDS = 15
 _CPUS_PER_HOST = 8  # A host is one Python, and so does one thing at a time.
 _MEMORY_SHARE = 0.75
 _MOST_FAILED_HOSTS = 3
 _NO_NODE = "no node has CPUs and fits `gpu_nodes` and `resource`"
-Placed = tuple[Any, str, str, str]  # The host, its id, its node's, and that node's shortfall.
+# A ticket, its peaks and its fault. With neither, it was given back before its end.
+Ending = tuple[str, peaks.Peaks | None, str | None]
+Placed = tuple[str, str, str]  # The host's id, its node's, and that node's shortfall.
 
 
 class NoRoomError(SandboxError):
@@ -57,6 +59,7 @@ class _Claim:
 
 class Coordinator:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        cluster.outlast_sandboxes()
         self._settings, self._sizes = settings, Sizes(peaks.load(settings.peaks_file))
         self._unsaved: dict[peaks.Key, peaks.Peaks] = {}
         self._nodes: dict[str, Node] = {}
@@ -75,18 +78,57 @@ class Coordinator:
             report(f"waiting up to {settings.patience:g} s, since {_NO_NODE}")
         self._in_background(self._keep_house())
 
-    async def admit(self, request: Request, holder: str, token: list[Any]) -> Placed:
-        """Waits for room. `token` dies with the holder."""
+    async def admit(
+        self, request: Request, holder: str, token: list[Any], endings: Sequence[Ending] = ()
+    ) -> Placed | None:
+        """Takes `endings` back, and waits for room. None asks for the token, which dies with its
+        holder. Tokens and hosts travel only when needed: Ray counts references by further calls.
+        """
+        await self.release(endings)
         if request.ticket in self._given_back:
             raise SandboxError("the episode was given back")
-        self._holders.setdefault(holder, token[0])
+        # Ray sends a call again if its connection has dropped.
+        if known := self._waiting.get(request.ticket) or self._running.get(request.ticket):
+            return await known.placed
+        if holder not in self._holders:
+            if not token:
+                return None
+            self._holders[holder] = token[0]
         claim = _Claim(request, holder, asyncio.get_running_loop().create_future())
         self._waiting[request.ticket] = claim
         self._dispatch()
         return await claim.placed
 
-    async def release(self, ticket: str, measured: peaks.Peaks | None, fault: str | None) -> None:
-        """With neither, it was given back before its end."""
+    async def host_of(self, ticket: str) -> Any:
+        if not (claim := self._running.get(ticket)):
+            raise SandboxError("the episode has lost its seat")
+        return claim.host
+
+    async def release(self, endings: Sequence[Ending]) -> None:
+        for ending in endings:
+            self._end(*ending)
+        if endings:
+            self._dispatch()
+
+    async def status(self) -> dict[str, Any]:
+        nodes = [
+            {"id": node.id, "cpus": node.cpus, "memory_mb": node.memory_mb}
+            | {"running": len(node.admitted), **(vars(node.load) if node.load else {})}
+            for node in self._nodes.values()
+        ]
+        return {"running": len(self._running), "waiting": len(self._waiting), "nodes": nodes}
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        self._nodes.clear()
+        for ticket in list(self._waiting):  # Or Ray would try those calls again, and say so.
+            self._end(ticket, None, None)
+        await self._save_peaks()
+        closing = (host.close.remote() for hosts in self._hosts.values() for host in hosts)
+        await asyncio.gather(*closing, return_exceptions=True)
+
+    def _end(self, ticket: str, measured: peaks.Peaks | None, fault: str | None) -> None:
         self._given_back.add(ticket)
         if waiting := self._waiting.pop(ticket, None):
             waiting.placed.set_exception(SandboxError("the episode was given back"))
@@ -102,25 +144,6 @@ class Coordinator:
             if not measured:
                 claim.host.end.remote(ticket)
         self._last_end = time.monotonic()
-        self._dispatch()
-
-    async def status(self) -> dict[str, Any]:
-        nodes = [
-            {"id": node.id, "cpus": node.cpus, "memory_mb": node.memory_mb}
-            | {"running": len(node.admitted), **(vars(node.load) if node.load else {})}
-            for node in self._nodes.values()
-        ]
-        return {"running": len(self._running), "waiting": len(self._waiting), "nodes": nodes}
-
-    async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        self._nodes.clear()
-        for ticket in list(self._waiting):  # Or Ray would try those calls again, and say so.
-            await self.release(ticket, None, None)
-        await self._save_peaks()
-        closing = (host.close.remote() for hosts in self._hosts.values() for host in hosts)
-        await asyncio.gather(*closing, return_exceptions=True)
 
     def _dispatch(self) -> None:
         now, refused = time.monotonic(), set()
@@ -139,7 +162,8 @@ class Coordinator:
                 self._place(self._waiting.pop(request.ticket), node)
                 has_runs = has_runs or request.kind == "run"
                 continue
-            refused |= {likeness, now > claim.since + _OVERTAKEN_SECONDS and request.kind}
+            bars_others = now > claim.since + _OVERTAKEN_SECONDS or len(refused) > _MOST_OVERTAKEN
+            refused |= {likeness, bars_others and request.kind}
             failed = (self._failed_hosts[node] >= _MOST_FAILED_HOSTS for node in self._nodes)
             will_change = request.kind == "run" and has_runs
             if (self._nodes and all(failed)) or (
@@ -156,7 +180,7 @@ class Coordinator:
         node.admit(claim.request, self._sizes)
         self._running[claim.request.ticket] = claim
         shortfall = node.shortfall(claim.request)
-        claim.placed.set_result((claim.host, claim.host._actor_id.hex(), node.id, shortfall))
+        claim.placed.set_result((claim.host._actor_id.hex(), node.id, shortfall))
 
     def _no_room(self, request: Request) -> NoRoomError:
         reasons = [
@@ -187,11 +211,9 @@ class Coordinator:
                 self._add_host(node)
 
     def _add_host(self, node: Node) -> None:
-        # It reserves no CPU: sandboxes mostly wait, and use what a trainer leaves idle.
-        options = {"num_cpus": 0, "max_concurrency": MOST_EPISODES + 32}
-        here = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = cluster.actor_on(node.id, Host, max_concurrency=MOST_EPISODES + 32)
         cpus = node.cpus / math.ceil(node.cpus / _CPUS_PER_HOST)
-        host = ray.remote(Host).options(scheduling_strategy=here, **options).remote(cpus, node.cpus)
+        host = actor.remote(cpus, node.cpus)
         self._hosts[node.id][host] = 0
         self._in_background(self._watch(node, host))
 
@@ -236,7 +258,7 @@ class Coordinator:
             self._holders.pop(holder, None)
             for ticket, claim in (self._waiting | self._running).items():
                 if claim.holder == holder:
-                    await self.release(ticket, None, None)
+                    self._end(ticket, None, None)
 
     async def _save_peaks(self) -> None:
         async with self._saving:
