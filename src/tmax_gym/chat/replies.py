@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tmax_gym.tasks.solutions import HEREDOC
+
 Message = dict[str, Any]
 REASONING_KEYS = "reasoning_content", "reasoning"
 _SHELLS = {"bash", "sh", "shell", "mswea_bash_command"}
 _FENCE = re.compile(r"( {0,8})(`{3,})[ \t]*+([^`\s]*+)[^`]*")
-_HEREDOC = re.compile(r"""(?<!<)<<-?[ \t]*+['"\\]?([A-Za-z_][\w.-]*)""")
 _FUNCTION = re.compile(r"<function=([^>\n]*)>")
 # A command may write XML that has these tags too.
 _FUNCTION_END = re.compile(r"</function>\s*+(?=</function>|</?tool_call>|\Z)")
@@ -35,9 +36,12 @@ def tidy(reply: str | Mapping[str, Any] | Any) -> Message:
     if isinstance(content := message.get("content", ""), list):
         content = "".join(str(p.get("text") or "") for p in content if isinstance(p, Mapping))
     message |= {"role": "assistant", "content": str(content)}
-    # Half of a surrogate pair could be neither sent nor exported.
-    text = json.dumps(message, ensure_ascii=False, default=str)
-    return dict(json.loads(text.encode(errors="replace")))
+    try:
+        text = json.dumps(message, ensure_ascii=False, default=str)
+        # Half of a surrogate pair could be neither sent nor exported.
+        return dict(json.loads(text.encode(errors="replace")))
+    except RecursionError:  # A call's arguments may come parsed. An error would spare it its 0.
+        return tidy(message["content"])
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
@@ -94,8 +98,8 @@ def fenced_commands(text: str) -> Iterator[str]:
             if opening[3].lower() in _SHELLS:
                 yield "\n".join(each.removeprefix(opening[1]) for each in lines[start:number])
             opening = None
-        elif len(opening[2]) == 3 and (found := _HEREDOC.search(line)):
-            heredoc = found[1] if last_place.get(found[1], 0) > number else ""
+        elif len(opening[2]) == 3 and (found := HEREDOC.search(line)):
+            heredoc = found["end"] if last_place.get(found["end"], 0) > number else ""
     if opening and opening[3].lower() in _SHELLS:
         raise MalformedReplyError("its code block is not closed")
 

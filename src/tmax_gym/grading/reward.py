@@ -1,5 +1,6 @@
 """Reads the reward files that a verifier wrote."""
 
+import codecs
 import json
 import math
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ def read_rewards(files: Mapping[str, bytes]) -> dict[str, float]:
     if REWARD_JSON in files:
         return _from_json(files[REWARD_JSON])
     if REWARD_TEXT in files:
-        return {"reward": _number(files[REWARD_TEXT], "reward.txt")}
+        return {"reward": _number(files[REWARD_TEXT].removeprefix(codecs.BOM_UTF8), "reward.txt")}
     raise NoRewardError(f"wrote neither reward.txt nor reward.json in {VERIFIER_LOGS_FOLDER}")
 
 

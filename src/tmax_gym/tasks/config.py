@@ -26,14 +26,15 @@ MAX_CONFIG_BYTES = 1 << 20
 HIDDEN_LABEL = "trajectory_label"  # SkillTV-Bench's answer, which only its verifier may know.
 IMAGE_NAME = r"\w[\w.:/@-]*"
 _ALLOW_LISTS = "network allow-lists (network_mode, allowed_hosts)"
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b?))", re.IGNORECASE)
+_MOST_PROBLEMS = 10
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(?:i?b?))", re.IGNORECASE)
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 
 
 def megabytes(size: object) -> int:
     found = _SIZE.fullmatch(str(size).strip())
     if not found:
-        raise ValueError(f'expected a size with its unit, such as "2G" or "512M", not {size!r}')
+        raise ValueError(f'expected a size with its unit, such as "2G" or "512M", not {size!r:.60}')
     return int(float(found[1]) * _MEGABYTES[found[2].lower()])
 
 
@@ -75,7 +76,8 @@ AbsolutePath = Annotated[Line, AfterValidator(_absolute)]
 ImageName = Annotated[str, Field(pattern=f"^({IMAGE_NAME})?$")]
 _Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 InnerPath = Annotated[Line, AfterValidator(_not_climbing)]
-_Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text]
+VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
+_Variables = dict[VariableName, Text]
 
 
 class _Table(BaseModel):
@@ -229,10 +231,12 @@ def parse_config(data: bytes, path: Path | str) -> TaskConfig:
     """Raises TaskError, which names the file and the key."""
     try:
         with faults_of(path):
-            return TaskConfig.model_validate(tomli.loads(data.decode("utf-8-sig")))
+            table = tomli.loads(data.decode("utf-8-sig"))
+            repr(table)  # It raises for a number that is too long to be shown or stored.
+            return TaskConfig.model_validate(table)
     except UnicodeDecodeError as error:
         raise TaskError(f"{path} is not UTF-8 text: {error}") from None
-    except tomli.TOMLDecodeError as error:
+    except ValueError as error:
         raise TaskError(f"{path} is not valid TOML: {error}") from None
 
 
@@ -261,10 +265,11 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def describe(error: ValidationError) -> str:
-    """Each rejected key with its reason, on one line."""
+    """The first rejected keys with their reasons, on one line."""
+    more = error.error_count() - _MOST_PROBLEMS
     return "; ".join(
-        f"{'.'.join(map(str, problem['loc'])) or 'top level'}: "
-        + problem["msg"].removeprefix("Value error, ")
+        f"{'.'.join(map(str, problem['loc']))[:200] or 'top level'}: "
+        + problem["msg"].removeprefix("Value error, ")[:500]
         + ("" if problem["type"] == "value_error" else f" (got {problem['input']!r:.60})")
-        for problem in error.errors()
-    )
+        for problem in error.errors()[:_MOST_PROBLEMS]
+    ) + f"; and {more:,} more" * (more > 0)

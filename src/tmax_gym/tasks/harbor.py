@@ -15,7 +15,7 @@ from tmax_gym.tasks.packs import unpacked
 
 MAX_INSTRUCTION_BYTES = 1 << 20
 _CANARY_LINES = re.compile(
-    r"\A(?:[ \t]*(?:<!--.*canary.*-->[ \t]*|#.*canary.*)(?:\n|\Z))*(?:[ \t]*\n)*", re.IGNORECASE
+    r"(?i)\A(?:(?=.*canary)[ \t]*+(?:<!--.*-->[ \t]*+|#.*)(?:\n|\Z))*+(?:[ \t]*+\n)*+"
 )
 
 

@@ -3,17 +3,17 @@
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tmax_gym.tasks.files import File
 
 # Most .bashrc files return at once unless the shell is interactive, as the agent's is.
 READS_BASHRC = re.compile(r"(?m)(?:^|[\s;&|({])(?:source|\.) +\S*(?:bashrc|profile)\b")
+HEREDOC = re.compile(r"""(?<!<)<<(-?)[ \t]*+(['"\\]?)(?P<end>[A-Za-z_][\w.-]*)""")
 AS_AGENTS_SHELL = "#!/usr/bin/env -S bash --norc +H +o history -i"
 # -m asks for job control, which the agent's shell has. `set` cannot stand in for -l or -i.
 _BASH = re.compile(r"#! ?[\w/]*/(?:env +)?bash(?: +-m| +(-[aefuvx]+))? *")
 _FOLDER = re.compile(r"(?<![\w.}/])(?<!\w-)/solution(?![\w.-])")
-_HEREDOC = re.compile(r"""(?<!<)<<(-?)[ \t]*(['"\\]?)([A-Za-z_][\w.-]*)""")
 _SINGLE_QUOTED = re.compile(r"""\\.|"(?:[^"\\]|\\[\s\S])*+"|(?<!\S)#.*|('[^']*+')""")
 # What only a file has, and what acts on the agent's own shell even from a subshell.
 _NEEDS_A_FILE = re.compile(
@@ -27,8 +27,14 @@ _NEEDS_SUBSHELL = re.compile(
 )
 
 
-def as_commands(files: Sequence[File], max_chars: int) -> str | None:
-    """Of a solution's folder. None if it needs its files, or a program other than bash."""
+def as_commands(
+    files: Sequence[File], max_chars: int, parses: Callable[[str], bool] = lambda _: True
+) -> str | None:
+    """Of a solution's folder. None if it needs its files, or a program other than bash.
+
+    A script runs up to its first syntax error, but of a subshell with one nothing runs. So that
+    is sent only if it `parses`.
+    """
     data = next(file.data for file in files if file.path == "solve.sh") or b""
     others = (posixpath.basename(file.path) for file in files if file.path != "solve.sh")
     try:
@@ -54,7 +60,8 @@ def as_commands(files: Sequence[File], max_chars: int) -> str | None:
     if _NEEDS_SUBSHELL.search(code):
         if re.search(r"\bkill\b.{0,20}%", code):  # There it would hit the subshell too.
             return None
-        text = f"(\n{text}\n)"
+        if not parses(text := f"(\n{text}\n)"):
+            return None
     return text if len(text) <= max_chars else None
 
 
@@ -65,7 +72,7 @@ def own_code(script: str) -> str | None:
     for line in script.split("\n"):
         if not open_ones:
             code.append(line)
-            open_ones = [] if line.lstrip().startswith("#") else _HEREDOC.findall(line)
+            open_ones = [] if line.lstrip().startswith("#") else HEREDOC.findall(line)
             continue
         strips_tabs, quote, end = open_ones[0]
         if (line.lstrip("\t") if strips_tabs else line) == end:

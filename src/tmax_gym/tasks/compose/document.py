@@ -12,10 +12,9 @@ from dotenv.parser import parse_stream
 
 from tmax_gym.errors import TaskError
 from tmax_gym.tasks.compose.interpolation import Interpolation
-from tmax_gym.tasks.compose.schema import ComposeFile
+from tmax_gym.tasks.compose.schema import MAX_BYTES, ComposeFile
 from tmax_gym.tasks.config import faults_of, read_text
 
-_MAX_BYTES = 1 << 18
 _MAX_VALUES = 100_000  # With aliases, a small file can stand for billions.
 
 
@@ -27,10 +26,24 @@ class _Loader(yaml.SafeLoader):
         for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would keep only the last of two equal keys. Compose refuses them."""
+        node, seen = super().compose_mapping_node(anchor), set[str]()
+        for key, _ in node.value:
+            if key.tag.endswith(":str") and isinstance(key.value, str):
+                if key.value in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r:.60}")
+                seen.add(key.value)
+        return node
+
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
         if len(node.value) > _MAX_VALUES:
             raise ValueError(f"it has more than {_MAX_VALUES:,} values")
+
+
+for _tag in "bool", "int", "float", "timestamp":
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 
 def read_document(path: Path, interpolation: Interpolation) -> ComposeFile:
@@ -39,9 +52,9 @@ def read_document(path: Path, interpolation: Interpolation) -> ComposeFile:
         with faults_of(path):
             if (path.parent / ".env").exists():
                 interpolation.defaults = read_env_file(path.parent / ".env", interpolation)
-            document = yaml.load(read_text(path, _MAX_BYTES), _Loader)
+            document = yaml.load(read_text(path, MAX_BYTES), _Loader)
             return ComposeFile.model_validate(_expand(document, interpolation, itertools.count()))
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, OverflowError) as error:  # The latter for "\UFFFFFFFF".
         raise TaskError(f"{path} is not valid YAML: {error}") from None
     except ValueError as error:
         raise TaskError(f"{path}: {error}") from None
@@ -51,8 +64,9 @@ def read_env_file(path: Path, interpolation: Interpolation) -> dict[str, str]:
     values: dict[str, str] = {}
     outer = interpolation.defaults
     interpolation.defaults = ChainMap(values, dict(outer))  # A line may use those above it.
-    for row in parse_stream(io.StringIO(read_text(path, _MAX_BYTES))):
-        if row.error:
+    interpolation.spend(len(text := read_text(path, MAX_BYTES)))
+    for row in parse_stream(io.StringIO(text)):
+        if row.error or "=" in (row.key or "") or "\0" in row.original.string:
             raise TaskError(f"{path}: line {row.original.line} is not NAME=value")
         if row.key and row.value is not None:
             is_literal = row.original.string.partition("=")[2].lstrip().startswith("'")

@@ -22,7 +22,7 @@ class Interpolation:
 
     def expand(self, text: str) -> str:
         expanded = self._expand(text, 0, nested=False, active=True)[0]
-        self._spend(len(text))
+        self.spend(len(text))
         return expanded
 
     def look_up(self, name: str, has_default: bool = False) -> str | None:
@@ -65,13 +65,13 @@ class Interpolation:
                 if active and uses_word and operator.endswith("?"):
                     raise ValueError(f"the variable {name} is required: {word}")
                 value = word if uses_word else "" if operator.endswith("+") else value
-            self._spend(len(value or ""))
+            self.spend(len(value or ""))
             parts.append(value or "")
         if nested:
             raise ValueError(f"a brace is left open in {text!r:.80}")
         return "".join(parts) + text[position:], len(text)
 
-    def _spend(self, count: int) -> None:
+    def spend(self, count: int) -> None:
         self._room -= count
         if self._room < 0:
             raise ValueError(f"it expands to more than {_MAX_CHARS:,} characters")

@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from tmax_gym.tasks.config import AbsolutePath, Enough, ImageName, Line, Text, megabytes
+from tmax_gym.tasks.config import AbsolutePath, Enough, ImageName, Line, Text, VariableName, megabytes
 from tmax_gym.tasks.model import Condition
 
+MAX_BYTES = 1 << 18
 MAX_SERVICES = MAX_NETWORKS = 64
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(us|ms|s|m|h)")
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -33,7 +34,9 @@ def _table(separators: str) -> BeforeValidator:
     def convert(value: object) -> object:
         if not isinstance(value, list):
             return value
-        rows = (re.split(f"[{separators}]", str(row), maxsplit=1) for row in value)
+        if odd := [row for row in value if isinstance(row, dict | list)]:  # Such as `- A: b`.
+            raise ValueError(f"expected text in a list, or a table without dashes, not {odd[0]}")
+        rows = (re.split(f"[{separators}]", str(row), maxsplit=1) for row in value if row)
         return {row[0]: row[1] if row[1:] else None for row in rows}
 
     return BeforeValidator(convert)
@@ -46,6 +49,18 @@ def _split_volume(text: str) -> dict[str, object]:
     return {"type": kind, "source": "".join(source), "target": target, "read_only": read_only}
 
 
+def _split_command(text: str) -> list[str]:
+    if len(text) > MAX_BYTES:  # Variables can make it so, and shlex would take minutes.
+        raise ValueError(f"it is longer than {MAX_BYTES:,} characters")
+    return shlex.split(text)
+
+
+def _health_test(test: list[str]) -> list[str]:
+    if test and test[0].upper() not in ("CMD", "CMD-SHELL", "NONE"):
+        raise ValueError(f"a list must start with CMD, CMD-SHELL or NONE, not {test[0]!r}")
+    return test and [test[0].upper(), *test[1:]]
+
+
 def _short(expand: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: expand(value) if isinstance(value, str) else value)
 
@@ -55,11 +70,10 @@ _Seconds = Annotated[float, BeforeValidator(_seconds)]
 _Size = Annotated[int, BeforeValidator(_size), Field(le=10**9)]
 _Processes = Annotated[Enough, BeforeValidator(lambda n: 2**22 if n in ("-1", "0") else n)]
 _Cpus = Annotated[float, Field(ge=0, le=1e9)]
-_Command = Annotated[list[Text], _short(shlex.split)]
+_Command = Annotated[list[Text], _short(_split_command)]
 _Listed = _short(lambda text: [text])
-_Variables = Annotated[
-    dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text | None], _table("=")
-]
+_Variables = Annotated[dict[VariableName, Text | None], _table("=")]
+_Path = Annotated[Line, Field(max_length=4096)]
 
 
 class _Table(BaseModel):
@@ -89,8 +103,8 @@ class _Table(BaseModel):
 
 class Build(_Table):
     harmless = "cache_from cache_to labels network no_cache pull shm_size tags"
-    context: Line = "."
-    dockerfile: Line = "Dockerfile"
+    context: _Path = "."
+    dockerfile: _Path = "Dockerfile"
     args: _Variables = {}
     target: Name | None = None
 
@@ -99,7 +113,7 @@ class Health(_Table):
     """What is 0 or empty comes from the image."""
 
     harmless = "start_interval"
-    test: Annotated[list[Text], _short(lambda text: ["CMD-SHELL", text])] = []
+    test: Annotated[list[Text], _short(lambda text: ["CMD-SHELL", text]), AfterValidator(_health_test)] = []
     interval: _Seconds = 0
     timeout: _Seconds = 0
     start_period: _Seconds = 0
@@ -116,13 +130,13 @@ class Dependency(_Table):
 class Volume(_Table):
     harmless = "bind consistency tmpfs"
     type: Literal["bind", "volume", "tmpfs"] = "volume"
-    source: Line = ""
+    source: _Path = ""
     target: AbsolutePath
     read_only: bool = False
 
 
 class EnvFile(_Table):
-    path: Line
+    path: _Path
     required: bool = True
 
 

@@ -62,7 +62,7 @@ def read_services(
     reader = _Reader(path.parent, document, interpolation, main, pooled)
     try:
         services = {name: reader.service(name, tables[name]) for name in _in_order(tables)}
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         raise TaskError(f"{path}: {error}") from None
     _refuse_nested_copies(path, services.values())
     names = {mount.name for service in services.values() for mount in service.mounts}
@@ -115,7 +115,7 @@ def _in_order(tables: Mapping[str, ServiceTable]) -> list[str]:
 
 @dataclass(frozen=True)
 class _Reader:
-    """Its methods raise ValueError."""
+    """Its methods raise ValueError or OSError."""
 
     folder: Path
     document: ComposeFile
@@ -124,8 +124,8 @@ class _Reader:
     pooled: bool
 
     def service(self, name: str, table: ServiceTable) -> Service:
-        outside = [volume for volume in table.volumes if self._is_on_host(volume)]
-        mounts = [self._mount(name, volume) for volume in table.volumes if volume not in outside]
+        outside = list(filter(self._is_on_host, table.volumes))
+        mounts = [self._mount(name, v) for v in table.volumes if not self._is_on_host(v)]
         mounts = [mount for mount in mounts if name != MAIN or mount.name != mount.target]
         service = Service(
             name=name,
