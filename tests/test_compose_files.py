@@ -83,6 +83,16 @@ def test_env_files(load):
     assert load(text, **files).environment.main.env == {"B": "1", "C": "12", "D": "$A", "E": "1"}
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("A=\0", "line 1"), ("'A=B'=c", "line 1"), (f"B={'b' * 999}\nA={'$B' * 999}", "longer than")],
+    ids=["nul", "name", "long"],
+)
+def test_variables_that_no_process_could_take(load, text, cause):
+    with pytest.raises(TaskError, match=cause):
+        load("services: {main: {command: $A}}", **{".env": text})
+
+
 @pytest.mark.parametrize("setting", ["[KEY]", "['KEY=${KEY}']", "{KEY: $KEY}"])
 def test_a_host_variable_must_be_allowed_and_goes_only_where_it_is_put(load, monkeypatch, setting):
     text = f"services:\n  a:\n    image: a\n    environment: {setting}"
@@ -142,6 +152,13 @@ def laughs(form):
         ("services: {main: {command: 'echo \"'}}", "command"),
         ("services: {main: {user: '${U:?say who}'}}", "U is required: say who"),
         ("services: {main: {user: '${1}'}}", "bad variable"),
+        ("services: {main: {user: a, user: b}}", "line 1 repeats 'user'"),
+        ("services: {main: {environment: [A: b]}}", "without dashes"),
+        ("services: {main: {healthcheck: {test: [curl, a]}}}", "must start with CMD"),
+        ("services: {main: {privileged: !!bool x}}", "privileged"),
+        ('a: "\\UFFFFFFFF"', "not valid YAML"),
+        ("services: {main: {build: " + "a" * 300 + "}}", "too long"),
+        ("services: {main: {volumes: [./" + "a/" * 3000 + ":/a]}}", "at most 4096"),
         ("x-a: &a [*a]", "nested too deeply"),
         ("x-a: " + "[" * 5000, "nested too deeply|not valid YAML"),
         (laughs("[*, *]"), "more than 100,000 values"),

@@ -105,7 +105,7 @@ def test_a_frame_is_printable_and_loses_only_nul(data):
 
 @given(st.floats(allow_nan=False, allow_infinity=False))
 def test_a_written_reward_is_read_back(reward):
-    assert read_reward({REWARD_TEXT: f" {reward}\r\n".encode()}) == reward
+    assert read_reward({REWARD_TEXT: f"\ufeff {reward}\r\n".encode()}) == reward
     assert read_reward({REWARD_JSON: b'{"score": %a}' % reward, REWARD_TEXT: b"7"}) == reward
 
 

@@ -1,6 +1,7 @@
 """What we read of a model's replies, and of a user's prompts. No sandbox is needed."""
 
 import json
+from functools import reduce
 
 import pytest
 from hypothesis import given
@@ -117,6 +118,11 @@ def test_what_only_holds_a_message_is_the_callers_mistake_and_not_the_models(who
 )
 def test_a_malformed_reply_runs_nothing(style, reply, complaint):
     assert complaint in played(style, reply)
+
+
+def test_parsed_arguments_that_are_nested_too_deeply_are_the_models_mistake():
+    arguments = reduce(lambda inner, _: [inner], range(20_000), [])
+    assert "tool call" in played("tool", {"tool_calls": [{"function": {"arguments": arguments}}]})
 
 
 @given(st.sampled_from(list(STYLES)), texts, anything)

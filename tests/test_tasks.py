@@ -79,6 +79,10 @@ def test_files_saved_on_windows(write_task):
         ("[environment.healthcheck]\nretries = 1", "healthcheck.command"),
         ("[verifier]\nenvironment_mode = 'shared'\n[verifier.environment]", "of its own"),
         ("[agent\n", "line 1"),
+        (f"[environment]\nmemory = '{'9' * 400}G'", "expected a size"),
+        ("a = " + "9" * 5000, "digits"),
+        ("[metadata]\na = 0x" + "f" * 5000, "digits"),
+        (f"artifacts = {[1] * 99}", "and 89 more"),
         ("a = " + "[" * 5000, "nested|TOML"),
         ("#" * 2_000_000, "larger than"),
     ],
@@ -111,6 +115,11 @@ def test_an_unsupported_feature_is_refused_by_name(write_task, toml, feature):
 def test_a_missing_file_is_named(write_task, missing):
     with pytest.raises(TaskError, match=missing):
         load_task(write_task(dockerfile="FROM a", files={missing: None}))
+
+
+def test_a_long_first_line_is_read_without_backtracking(write_task):
+    text = "<!--" + "canary" * 150_000
+    assert load_task(write_task(files={"instruction.md": text})).instruction == text
 
 
 def test_an_empty_instruction_is_an_error(write_task):

@@ -202,6 +202,15 @@ def test_only_sampled_tokens_are_trained(make, model_with, template, style, writ
     assert sorted(each["reward"] for each in tmax_gym.read_run(tmp_path / "run")) == [0, 1]
 
 
+def test_brackets_without_end_are_only_a_malformed_reply(make, model_with):
+    trainer = make([PASS, FAIL], model=model_with("qwen3"), style="tool", max_format_errors=0)
+    trl.chat_template_utils.add_response_schema(trainer.processing_class)  # Some come with one.
+    endless = f"<tool_call>\n{'[' * 1100}\n</tool_call>{END}"
+    trainer.written = lambda command: endless if command == FAIL else hermes(command)
+    batch = trainer._generate_and_score_completions(list(trainer.train_dataset) * 2)
+    assert sorted(batch["advantages"].sign().tolist()) == [-1, 1]
+
+
 def test_a_full_context_is_graded(make):
     config = {"max_completion_length": 100}
     trainer = make([f"{PASS}; seq 200", "seq 200"], config=config, max_context_tokens=500)

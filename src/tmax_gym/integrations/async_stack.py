@@ -8,19 +8,42 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.sandbox.protocol import Process, Result, Sandbox
+from tmax_gym.stacks.blueprint import Blueprint
 from tmax_gym.stacks.stack import Stack
+from tmax_gym.tasks.model import MAIN
 
 _T = TypeVar("_T")
-OnOutput = Callable[[bytes], Awaitable[None]]
+Listener = Callable[[str, Literal["stdout"]], Awaitable[None]]
 
 _TURN_SECONDS = 0.02  # How long one command may keep other calls waiting.
 # A silent command is asked less often as it ages, so that hundreds of them cost little.
 _PAUSE_SHARE, _LONGEST_PAUSE = 0.02, 0.25
+
+
+class _Output:
+    """Gathers a command's output. A listener gets it a line at a time."""
+
+    def __init__(self, listener: Listener | None) -> None:
+        self._listener, self._data, self._told = listener, bytearray(), 0
+
+    async def add(self, data: bytes) -> None:
+        self._data += data
+        while self._listener and b"\n" in data and (end := self._data.find(b"\n", self._told) + 1):
+            await self._tell(end)
+
+    async def finish(self) -> str:
+        await self._tell(len(self._data))
+        return self._data.decode(errors="replace")
+
+    async def _tell(self, end: int) -> None:
+        if self._listener and end > self._told:
+            line, self._told = self._data[self._told : end], end
+            await self._listener(line.decode(errors="replace"), "stdout")
 
 
 @dataclass
@@ -28,7 +51,7 @@ class _Command:
     service: str
     process: Process
     timeout: float
-    on_output: OnOutput | None
+    output: _Output | None
 
 
 class AsyncStack:
@@ -50,35 +73,44 @@ class AsyncStack:
 
         await self._in_turn(start)
 
+    @property
+    def blueprint(self) -> Blueprint:
+        return self._started().blueprint
+
+    def known(self, service: str | None) -> str:
+        """Its name. Raises TaskError if there is no such service."""
+        if (name := service or MAIN) not in self.blueprint.parts:
+            raise TaskError(f"{self.blueprint.label} has no service named {name}")
+        return name
+
     async def call(self, action: Callable[[Stack], _T]) -> _T:
         """Once begun, an action runs to its end even if its caller is cancelled."""
-
-        def call() -> _T:
-            if not self._stack:
-                raise SandboxError("the environment did not start")
-            return action(self._stack)
-
-        return await self._in_turn(call)
+        return await self._in_turn(lambda: action(self._started()))
 
     async def run(
-        self, service: str, process: Process, timeout: float | None, on_output: OnOutput
-    ) -> Result:
-        """Its output goes to `on_output` instead of the result. At the timeout it is killed.
+        self, service: str, process: Process, timeout: float | None, listener: Listener | None
+    ) -> tuple[Result, str]:
+        """How it ended, and all that it printed. At the timeout it is killed.
 
         If the caller is cancelled it runs on, unheard and untimed, as after `docker exec`.
         """
-        command = _Command(service, process, timeout or math.inf, on_output)
+        command = _Command(service, process, timeout or math.inf, output := _Output(listener))
         self._commands.add(task := asyncio.create_task(self._follow(command)))
         task.add_done_callback(self._forget)
         try:
-            return await asyncio.shield(task)
+            return await asyncio.shield(task), await output.finish()
         finally:
-            command.timeout, command.on_output = math.inf, None
+            command.timeout, command.output = math.inf, None
 
     def close(self) -> None:
         """Does not wait. A stack that is still starting is removed as soon as it is up."""
         self._closed = True
         self._calls.put(None)
+
+    def _started(self) -> Stack:
+        if not self._stack:
+            raise SandboxError("the environment did not start")
+        return self._stack
 
     async def _follow(self, command: _Command) -> Result:
         def spawn(stack: Stack) -> tuple[Sandbox, int]:
@@ -88,18 +120,18 @@ class AsyncStack:
         try:
             sandbox, job = await self.call(spawn)
         except TaskError as error:  # There is no such user.
-            if command.on_output:
-                await command.on_output(f"{error}\n".encode())
+            if command.output:
+                await command.output.add(f"{error}\n".encode())
             return Result(None, b"")
         started = time.monotonic()
         while True:
             age = time.monotonic() - started
             late = age >= command.timeout
             result = await self._in_turn(sandbox.follow, job, _TURN_SECONDS, late)
-            if result.output and command.on_output:
-                await command.on_output(result.output)
+            if result.output and command.output:
+                await command.output.add(result.output)
             if late or not result.timed_out:
-                return replace(result, output=b"")
+                return result
             if not result.output:
                 await asyncio.sleep(min(age * _PAUSE_SHARE, _LONGEST_PAUSE))
 

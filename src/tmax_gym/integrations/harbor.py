@@ -11,7 +11,6 @@ import psutil
 from harbor.environments.base import (
     BaseEnvironment,
     ExecResult,
-    OutputCallback,
     ServiceOperationsUnsupportedError,
 )
 from harbor.environments.capabilities import (
@@ -37,7 +36,7 @@ from tmax_gym.stacks.blueprint import Blueprint
 from tmax_gym.stacks.stack import ShellSettings, Stack
 from tmax_gym.tasks.config import EnvironmentTable, describe
 from tmax_gym.tasks.environments import read_environment
-from tmax_gym.tasks.model import MAIN, Phase, Task
+from tmax_gym.tasks.model import MAIN, Environment, Phase, Task
 
 _COULD_NOT_START = 126
 _UNLIMITED = 10**6  # In seconds of building, and in megabytes of disk.
@@ -71,9 +70,6 @@ class TmaxEnvironment(BaseEnvironment):
     options_model = TmaxOptions
     options: TmaxOptions
     _running: AsyncStack | None = None
-    # Known once it has started.
-    _task: Task
-    _blueprint: Blueprint
 
     @staticmethod
     def type() -> str:
@@ -146,21 +142,20 @@ class TmaxEnvironment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         """As on Docker, standard error is part of `stdout`, and a timeout is a RuntimeError."""
-        service = self._known(service)
+        service, blueprint = self._stack.known(service), self._stack.blueprint
         if service == MAIN:
             env, user = self._merge_env(env), self._resolve_user(user)
-        name = None if user is None else str(user)
-        process = self._blueprint.command(command, service, name, env or {})
+        process = blueprint.command(
+            command, service, None if user is None else str(user), env or {}
+        )
         process = replace(process, cwd=cwd or process.cwd)
-        output = _Output(self._output_callback())
-        result = await self._stack.run(service, process, timeout_sec, output.add)
-        text = await output.finish()
+        result, text = await self._stack.run(service, process, timeout_sec, self._output_callback())
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
         if result.exit_code is None:
             # If this account cannot be that user, the trial must fail rather than score 0.
-            task = replace(self._task, agent=Phase(process.user))
-            await self._stack.call(lambda stack: stack.blueprint.backend.check(task))
+            task = self._as_task(blueprint.environment, Phase(process.user))
+            await self._stack.call(lambda _: blueprint.backend.check(task))
             return ExecResult(stdout=text, return_code=_COULD_NOT_START)
         return ExecResult(stdout=text or None, return_code=result.exit_code)
 
@@ -196,7 +191,7 @@ class TmaxEnvironment(BaseEnvironment):
     async def _download(
         self, service: str | None, source: str, target: Path | str, exclude: Sequence[str] = ()
     ) -> None:
-        name = self._known(service)
+        name = self._stack.known(service)
         await self._stack.call(
             lambda stack: copying.download(stack.sandbox(name), source, Path(target), exclude)
         )
@@ -219,28 +214,17 @@ class TmaxEnvironment(BaseEnvironment):
             raise SandboxError("the environment is not running")
         return self._running
 
-    def _known(self, service: str | None) -> str:
-        if not hasattr(self, "_blueprint"):
-            raise SandboxError("the environment is not running")
-        if (name := service or MAIN) not in self._blueprint.parts:
-            raise TaskError(f"{self.environment_name} has no service named {name}")
-        return name
-
     def _make_stack(self, force_build: bool) -> Stack:
-        self._task = task = self._read_task(force_build)
+        task = self._read_task(force_build)
         backend = choose_backend(self.options.backend, task)
         networks = self.options.allowed_networks() if task.uses_network else ()
-        self._blueprint = Blueprint(
-            backend, task.environment, task.id, self._startup_env(), networks
-        )
-        return Stack(self._blueprint, ShellSettings(self._blueprint.settings()))
+        blueprint = Blueprint(backend, task.environment, task.id, self._startup_env(), networks)
+        return Stack(blueprint, ShellSettings(blueprint.settings()))
 
     def _read_task(self, force_build: bool) -> Task:
-        """As much of a task as a backend checks. The rest is Harbor's business."""
-        folder, name = self.environment_dir.resolve(), self.environment_name
         phases = [_is_public(policy) for policy in self._phase_network_policies]
         environment = read_environment(
-            folder,
+            self.environment_dir.resolve(),
             self._table(force_build),
             self.options.allow_env,
             confined=not all(phases),
@@ -249,11 +233,15 @@ class TmaxEnvironment(BaseEnvironment):
         services = environment.services.values()
         if asked := [by for service in services for by in service.host_access.kinds().values()]:
             raise UnsupportedTaskError(
-                f"{name} asks for access to the host ({'; '.join(asked)}), "
+                f"{self.environment_name} asks for access to the host ({'; '.join(asked)}), "
                 "which tmax-gym does not give under Harbor"
             )
-        agent = Phase(network=any(phases))
-        return Task(name, folder.parent, "", environment, agent, Phase(), Phase(), {})
+        return self._as_task(environment, Phase(network=any(phases)))
+
+    def _as_task(self, environment: Environment, agent: Phase) -> Task:
+        """As much of one as a backend checks. The rest is Harbor's business."""
+        folder = self.environment_dir.resolve().parent
+        return Task(self.environment_name, folder, "", environment, agent, Phase(), Phase(), {})
 
     def _table(self, force_build: bool) -> EnvironmentTable:
         """Harbor times the build and runs task.toml's health check itself."""
@@ -283,27 +271,6 @@ class TmaxEnvironment(BaseEnvironment):
                 if self._resource_mode(resource) == ResourceMode.LIMIT:
                     raise SandboxError(problem)
                 self.logger.warning(problem)
-
-
-class _Output:
-    """Gathers a command's output. Harbor's listeners get it a line at a time."""
-
-    def __init__(self, listener: OutputCallback | None) -> None:
-        self._listener, self._data, self._told = listener, bytearray(), 0
-
-    async def add(self, data: bytes) -> None:
-        self._data += data
-        while self._listener and b"\n" in data and (end := self._data.find(b"\n", self._told) + 1):
-            await self._tell(end)
-
-    async def finish(self) -> str:
-        await self._tell(len(self._data))
-        return self._data.decode(errors="replace")
-
-    async def _tell(self, end: int) -> None:
-        if self._listener and end > self._told:
-            line, self._told = self._data[self._told : end], end
-            await self._listener(line.decode(errors="replace"), "stdout")
 
 
 def _is_public(policy: NetworkPolicy) -> bool:

@@ -19,7 +19,8 @@ from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.filters import Where
 
 # What this process has opened: the actor, which lives as long as its handle, and its arguments.
-_opened: dict[str, tuple[Any, object]] = {}
+# By name and node: after `ray.shutdown`, another local Ray gives out the same job id again.
+_opened: dict[tuple[str, str], tuple[Any, object]] = {}
 
 
 class _Desk:
@@ -43,7 +44,7 @@ def open_desk() -> None:
     given = (getattr(spec, "given", None) for spec in gym.registry.values())
     registered = [entry for entry in given if entry and specs.own_entry(entry.id)]
     view = (home := str(paths.home_path())), (folder := str(Path.cwd())), registered
-    if earlier := _opened.get(_name()):
+    if earlier := _opened.get(key := (_name(), _this_node())):
         if earlier[1] == view:
             return
         ray.kill(earlier[0])
@@ -57,12 +58,12 @@ def open_desk() -> None:
         scheduling_strategy=here,
         runtime_env={"env_vars": {"TMAX_GYM_HOME": home}},
     )
-    _opened[_name()] = desk.remote(folder, registered), view
+    _opened[key] = desk.remote(folder, registered), view
 
 
 def is_needed() -> bool:
     """Not in the driver. Nor is there a desk where a checkpoint was loaded without `configure`."""
-    if not ray.is_initialized() or _name() in _opened:
+    if not ray.is_initialized() or (_name(), _this_node()) in _opened:
         return False
     try:
         ray.get_actor(_name())

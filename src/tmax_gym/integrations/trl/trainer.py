@@ -126,6 +126,12 @@ class TerminalGRPOTrainer(GRPOTrainer):
         self._rows = inputs  # A `rollout_func` is given only their prompts.
         return super()._generate_and_score_completions(inputs)
 
+    def _generate(self, prompts: list[Any]) -> Any:
+        """Given messages, TRL would parse each episode as one reply, and a policy could make that
+        raise. `_calculate_rewards` has the real messages.
+        """
+        return super()._generate([""] * len(prompts))
+
     def _roll_out(self, _prompts: object, _trainer: object) -> dict[str, Any]:
         self._episodes = [self._episode(Entry.from_json(row["task"])) for row in self._rows]
         play(self._episodes, self._sample, lambda holds: any(gather_object([holds])))
@@ -183,7 +189,8 @@ class TerminalGRPOTrainer(GRPOTrainer):
         rows = []
         for place, (row, episode) in enumerate(zip(inputs, self._episodes, strict=True)):
             rows.append(row | {"episode_reward": None if episode.error else episode.reward})
-            if not episode.error:  # In place, so that TRL logs these too.
+            completions[place] = [{"role": "assistant", "content": ""}]  # In place, for TRL's logs.
+            if not episode.error:
                 messages = list(map(for_templates, episode.info["agent_info"]["messages"]))
                 start = [message["role"] for message in messages].index("assistant")
                 prompts[place], completions[place] = messages[:start], messages[start:]

@@ -7,7 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from tmax_gym.tasks.config import AbsolutePath, Enough, ImageName, Line, Text, VariableName, megabytes
+from tmax_gym.tasks.config import (
+    AbsolutePath,
+    Enough,
+    ImageName,
+    Line,
+    Text,
+    VariableName,
+    megabytes,
+)
 from tmax_gym.tasks.model import Condition
 
 MAX_BYTES = 1 << 18
@@ -113,7 +121,9 @@ class Health(_Table):
     """What is 0 or empty comes from the image."""
 
     harmless = "start_interval"
-    test: Annotated[list[Text], _short(lambda text: ["CMD-SHELL", text]), AfterValidator(_health_test)] = []
+    test: Annotated[
+        list[Text], _short(lambda text: ["CMD-SHELL", text]), AfterValidator(_health_test)
+    ] = []
     interval: _Seconds = 0
     timeout: _Seconds = 0
     start_period: _Seconds = 0
