@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium as gym
 import pytest
 from model_server import calling
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -135,3 +136,8 @@ def test_a_full_context_is_graded_and_never_passed(start):
         TokenIds(inner, tokenizer)
     with pytest.raises(TypeError, match="list of"):
         env.step("text")
+
+
+def test_it_can_be_made_again_from_its_spec():
+    env = TokenIds(gym.make("tmax/hello-world"), make_tokenizer(PLAIN), style="fenced")
+    assert gym.make(env.spec).get_wrapper_attr("style").name == "fenced"

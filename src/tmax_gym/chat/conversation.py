@@ -70,8 +70,8 @@ class Conversation:
 def for_templates(message: Message) -> Message:
     """As Hugging Face's chat templates take it: with arguments as objects, and no other keys."""
     kept = {key: each for key, each in message.items() if key in _FOR_TEMPLATES}
-    if thought := next(filter(None, map(message.get, replies.REASONING_KEYS)), None):
-        kept["reasoning_content"] = str(thought)
+    if thought := replies.given_reasoning(message):
+        kept["reasoning_content"] = thought
     for call in message.get("tool_calls", ()):
         function = call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
         kept.setdefault("tool_calls", []).append(

@@ -44,11 +44,16 @@ def tidy(reply: str | Mapping[str, Any] | Any) -> Message:
         return tidy(message["content"])
 
 
+def given_reasoning(message: Message) -> str:
+    """What a server has set apart from the content."""
+    return str(next(filter(None, map(message.get, REASONING_KEYS)), ""))
+
+
 def split_reasoning(message: Message) -> tuple[str, str]:
     """What it thought, and what it said. A prompt may already have opened the thought."""
     content: str = message["content"]
-    if thought := next(filter(None, map(message.get, REASONING_KEYS)), ""):
-        return str(thought), content
+    if thought := given_reasoning(message):
+        return thought, content
     thought, end, rest = content.partition("</think>")
     if end or content.lstrip().startswith("<think>"):
         return thought.lstrip().removeprefix("<think>").strip("\n"), rest.lstrip("\n")

@@ -32,7 +32,8 @@ class TokenIds(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         **chat: Any,
     ) -> None:
         require_counts(1, max_tokens=max_tokens)
-        given = {"max_tokens": max_tokens, "template_args": template_args, "parse": parse, **chat}
+        # Without `chat`: in a spec, the ChatMessages that is added here has an entry of its own.
+        given = {"max_tokens": max_tokens, "template_args": template_args, "parse": parse}
         RecordConstructorArgs.__init__(self, _disable_deepcopy=True, tokenizer=tokenizer, **given)
         if not isinstance(env.observation_space, Messages):
             env = ChatMessages(env, **chat)
