@@ -53,10 +53,6 @@ def time_imports(entries):
         ]
         alone, ours = map(statistics.median, zip(*pairs, strict=True))
         print(f"{count:,} tasks: import and make take {ours - alone:.2f} s more than {alone:.2f} s")
-        print(
-            f"{count:,} tasks: `tasks list` takes {timed_process(*COMMAND, 'list')[0]:.2f} s",
-            flush=True,
-        )
 
 
 with tempfile.TemporaryDirectory() as name:

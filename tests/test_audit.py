@@ -144,6 +144,24 @@ def test_splits_load_back_on_another_machine(reports, source, tmp_path, monkeypa
     assert all(map(verdicts.has_proved_leak, leaky))
 
 
+@pytest.mark.parametrize(
+    "verifier",
+    [
+        'echo "curl: (6) Could not resolve host: $(printf %250s x) $KEY"',  # Its line is cut.
+        'echo "no reward for ${KEY#*//}"',
+        PAY_IF.format('cmp <(/opt/fonts/update 2 "$KEY") /app/sum'),
+    ],
+    ids=["a finding", "a problem", "a command"],
+)
+def test_an_allowed_secret_stays_out_of_reports(pool, tmp_path, monkeypatch, verifier):
+    monkeypatch.setenv("KEY", "https://me:pw-4711-secret@proxy.example:3128")
+    write(tmp_path, files("told", SUM, "", None) | {"told/tests/test.sh": verifier})
+    (report,) = audit(tmp_path, pool=pool, repeats=2, allow_env=["KEY"])
+    assert "${KEY}" in repr(report) or "[hidden]" in repr(report)
+    assert "pw-4" not in repr(report)
+    assert not report.verdict or b"pw-4" not in verdicts.path().read_bytes()
+
+
 def test_model_steps(pool, reports, source):
     votes = iter(["instruction_mismatch", "no verdict yet", "Clean", "instruction mismatch"])
 

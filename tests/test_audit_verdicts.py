@@ -7,15 +7,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from task_sets import saved, tar, task, write
+from typer.testing import CliRunner
 
 import tmax_gym
 from tmax_gym import TaskError
+from tmax_gym.cli.app import app
 from tmax_gym.curation.audit import environment, judging
 from tmax_gym.curation.audit.instruction import Instruction
+from tmax_gym.curation.audit.secrets import Secrets
 from tmax_gym.curation.audit.tracing import Trace
+from tmax_gym.runs.folder import Run
+from tmax_gym.runs.records import new_record
 from tmax_gym.tasks import verdicts
+from tmax_gym.tasks.findings import Finding, Report
 from tmax_gym.tasks.harbor import load_task
-from tmax_gym.tasks.verdicts import Finding, Report, Version
+from tmax_gym.tasks.verdicts import Version
 
 FILES = task("leaky") | task("judged") | task("fine") | task("new")
 
@@ -72,6 +78,39 @@ def test_task_sets_leave_out_proved_leaks(source, capsys):
         drawn(source / "leaky")
     with pytest.raises(ValueError, match="tmax-gym audit"):
         ids(source / "new", "verdict=clean")
+
+
+def test_exports_leave_out_proved_leaks_of_earlier_runs(source, tmp_path):
+    entries, steps = tmax_gym.find_tasks(source), [{"action": "ls", "observation": ""}]
+    with Run.open(folder := tmp_path / "run", {}, entries) as run:
+        list(run.records())
+        run.resume(drop_failed=False)
+        for entry in entries:
+            played = {"reward": 1, "steps": steps, "task_digest": Version.of(entry).digest}
+            run.add(new_record(entry, 0) | played)
+    result = tmax_gym.export(folder, "sft", out := tmp_path / "out.jsonl")
+    assert result.dropped == {"of tasks with a proved leak": 1} and "leaky" not in out.read_text()
+    assert tmax_gym.export(folder, "sft", out, leaks=True).kept == 4
+
+
+def test_a_long_list_has_verdicts_only_when_asked(source, monkeypatch):
+    def listed(*options):
+        return CliRunner().invoke(app, ["tasks", "list", *options]).output
+
+    tmax_gym.add_tasks(source)
+    assert "answer_leak" in listed()
+    monkeypatch.setattr("tmax_gym.cli.tasks.listing._MOST_UNASKED_VERDICTS", 3)
+    assert "answer_leak" not in listed() and "-c verdict" in listed()
+    for options in ("-cVerdict", "--json", "-wproved_leak=true", "-wtask_id=leaky"):
+        assert "answer_leak" in listed(options)
+
+
+def test_what_is_a_secret():
+    values = {"ON": "1", "DATA": "/opt/data", "KEY": "/Ab+cdef", "PEM": "a\nfirst-line-of-it\nb"}
+    secrets = Secrets(values)
+    assert secrets.hidden("1 /opt/data/x /Ab+cdef") == "1 /opt/data/x ${KEY}"
+    assert secrets.hidden(repr(values["PEM"])) == r"'a\n[hidden]\nb'"
+    assert Secrets(["NOT_SET_ANYWHERE"]).hidden("text") == "text"
 
 
 def test_a_hook_that_only_apptainer_runs(write_task):

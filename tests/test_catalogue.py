@@ -146,6 +146,19 @@ def test_a_catalogue_and_pack_of_format_1_open(python):
     shutil.rmtree(pack.parent)
 
 
+@pytest.mark.parametrize("second", ["gymnasium", "gymnasium.spaces", "tmax_gym.envs.specs"])
+def test_gymnasium_may_be_imported_after_us(tmp_path, python, second):
+    add_tasks(write(tmp_path, task("a")))
+    script = f"""import contextlib, importlib.util, sys, tmax_gym.cli.app
+importlib.util.find_spec("gymnasium")
+with contextlib.suppress(SystemExit):
+    tmax_gym.cli.app.app(["tasks", "list", "-ctask_id"])
+print("gymnasium" in sys.modules)
+import {second}, gymnasium
+print(gymnasium.spec("tmax/a").name, gymnasium.spec("tmax/hello-world").name)"""
+    assert python(script).stdout.read().split() == ["task_id", "a", "False", "a", "hello-world"]
+
+
 def test_importing_makes_no_folder(tmp_path, python):
     env = os.environ | {"TMAX_GYM_HOME": str(tmp_path / "home")}
     assert python(MAKE, "hello-world", env=env).stdout.read() and not list(tmp_path.iterdir())

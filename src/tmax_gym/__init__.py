@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tmax_gym.envs.registration import add_tasks, find_tasks, register_tasks
-from tmax_gym.envs.specs import register_known_tasks
 from tmax_gym.errors import (
     ModelError,
     RunError,
@@ -13,10 +11,11 @@ from tmax_gym.errors import (
     TmaxGymError,
     UnsupportedTaskError,
 )
-from tmax_gym.tasks.model import SUBMIT
+from tmax_gym.host.import_hooks import after_import
 
 if TYPE_CHECKING:
     from tmax_gym.envs.episode import Stop
+    from tmax_gym.envs.registration import add_tasks, find_tasks, register_tasks
     from tmax_gym.results.exporting import export
     from tmax_gym.results.leaderboard.checking import check_submission
     from tmax_gym.results.leaderboard.upload import upload_submission
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from tmax_gym.rollout.model_agent import ModelAgent
     from tmax_gym.rollout.pool import Pool
     from tmax_gym.runs.folder import read_run
+    from tmax_gym.tasks.model import SUBMIT
 
 __all__ = [
     "SUBMIT",
@@ -51,14 +51,18 @@ __all__ = [
     "upload_submission",
 ]
 _SLOW_TO_LOAD = {
+    "SUBMIT": "tasks.model",
     "ModelAgent": "rollout.model_agent",
     "Pool": "rollout.pool",
     "Stop": "envs.episode",
+    "add_tasks": "envs.registration",
     "check_submission": "results.leaderboard.checking",
     "collect": "rollout.collecting",
     "export": "results.exporting",
+    "find_tasks": "envs.registration",
     "pass_rates": "results.rates",
     "read_run": "runs.folder",
+    "register_tasks": "envs.registration",
     "report": "results.report",
     "unsettled": "results.rates",
     "upload_submission": "results.leaderboard.upload",
@@ -68,7 +72,15 @@ _SLOW_TO_LOAD = {
 def __getattr__(name: str) -> object:
     if name not in _SLOW_TO_LOAD:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tmax_gym.{_SLOW_TO_LOAD[name]}"), name)
+    module = importlib.import_module(f"tmax_gym.{_SLOW_TO_LOAD[name]}")
+    return globals().setdefault(name, getattr(module, name))
 
 
-register_known_tasks()
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# Our envs are registered as soon as Gymnasium is there too. To import it here would double the time
+# of each quick command. There are two steps, since it may be `specs` that is importing it.
+after_import("tmax_gym.envs.specs", lambda specs: specs.register_known_tasks())
+after_import("gymnasium", lambda _: importlib.import_module("tmax_gym.envs.specs"))

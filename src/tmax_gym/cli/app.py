@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import gc
 import io
 import sys
 import warnings
@@ -52,6 +53,7 @@ app.add_typer(submission.app, name="submission")
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # By default it takes a fifth of the time of a long listing.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a ±, or a task's letters.
         sys.stdout.reconfigure(errors="replace")
     warnings.showwarning = lambda message, *_, **__: progress.report(f"warning: {message}")

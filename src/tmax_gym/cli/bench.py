@@ -3,10 +3,21 @@ from typing import Annotated
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import Backend, BackendOption, Json, Network, NetworkOption, say
-from tmax_gym.cli.rollout import Address, ray_on_stderr
-from tmax_gym.envs.registration import find_task
+from tmax_gym.cli.options import (
+    Address,
+    Backend,
+    BackendOption,
+    Json,
+    Network,
+    NetworkOption,
+    given,
+)
+from tmax_gym.cli.printing import (
+    print_json,
+    print_table,
+    ray_on_stderr,
+    say,
+)
 
 
 def bench(
@@ -27,22 +38,23 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure this machine or a cluster: latencies, episodes per second, and memory."""
+    from tmax_gym.envs.registration import find_task
     from tmax_gym.rollout.bench import Bench
     from tmax_gym.rollout.bench_plot import save
 
-    options = common.env_options(backend=backend, network=network)
+    options = given(backend=backend, network=network)
     with ray_on_stderr():
         measured = Bench(find_task(task), address, seconds, policy_seconds, options).run(
             concurrency
         )
     save(measured, out)
     if as_json:
-        return common.print_json(measured)
+        return print_json(measured)
     latencies = [(name, *each.values()) for name, each in measured["latency_ms"].items()]
-    common.print_table(("ms", "median", "95%"), latencies)
+    print_table(("ms", "median", "95%"), latencies)
     say("")
     rates = measured["throughput"]
-    common.print_table(list(rates[0]), (list(row.values()) for row in rates))
+    print_table(list(rates[0]), (list(row.values()) for row in rates))
     memory = measured["memory_per_sandbox_mb"]
     say(f"\nan idle sandbox takes {memory['own']} MB, and {memory['in_all']} MB with its helpers")
     return say(f"wrote {out / 'bench.json'} and {out / 'bench.png'}")

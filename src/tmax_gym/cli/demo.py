@@ -3,9 +3,15 @@ from typing import Annotated
 
 import typer
 
-from tmax_gym.cli.common import Backend, BackendOption, Json, print_json, say
-from tmax_gym.envs.registration import find_task
-from tmax_gym.tasks.model import SUBMIT
+from tmax_gym.cli.options import (
+    Backend,
+    BackendOption,
+    Json,
+)
+from tmax_gym.cli.printing import (
+    print_json,
+    say,
+)
 
 
 def demo(
@@ -17,6 +23,8 @@ def demo(
 ) -> None:
     """Solve a starter task in view, and print its reward, peaks and timings."""
     from tmax_gym.envs.env import TerminalEnv
+    from tmax_gym.envs.registration import find_task
+    from tmax_gym.tasks.model import SUBMIT
 
     timings: dict[str, float] = {}
     last = time.perf_counter()

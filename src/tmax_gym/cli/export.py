@@ -4,9 +4,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import Json, say
-from tmax_gym.cli.submission import Tasks, counted, show_files, show_findings
+from tmax_gym.cli.options import (
+    Json,
+    Prompts,
+    Style,
+    given,
+)
+from tmax_gym.cli.printing import (
+    bad_parameters,
+    counted,
+    print_json,
+    say,
+)
+from tmax_gym.cli.submission import Tasks, show_files, show_findings
 
 if TYPE_CHECKING:
     from tmax_gym.results.leaderboard.writing import Written
@@ -24,6 +34,9 @@ def export(
     benchmarks: Annotated[
         bool, typer.Option("--benchmarks", help="Keep the episodes of benchmark tasks.")
     ] = False,
+    leaks: Annotated[
+        bool, typer.Option("--leaks", help="Keep the episodes of tasks with a proved leak.")
+    ] = False,
     min_reward: Annotated[
         float | None, typer.Option(help="sft: the least that counts as a pass. Default: 1.")
     ] = None,
@@ -35,8 +48,8 @@ def export(
     shortest: Annotated[
         bool, typer.Option("--shortest", help="sft: the shortest, one a task or up to the cap.")
     ] = False,
-    style: common.Style = None,
-    prompts: common.Prompts = None,
+    style: Style = None,
+    prompts: Prompts = None,
     metadata: Annotated[
         Path | None,
         typer.Option(help="leaderboard: a YAML file with the names of agent and model."),
@@ -53,7 +66,7 @@ def export(
     """Make a training file, a Harbor job or a leaderboard submission of runs."""
     from tmax_gym.results import exporting
 
-    options = common.given(
+    options = given(
         min_reward=min_reward,
         interference=interference,
         duplicates=duplicates,
@@ -66,12 +79,12 @@ def export(
         to_atif=to_atif,
         tasks=tasks,
     )
-    with common.bad_parameters():
-        result = exporting.export(runs, kind, out, benchmarks=benchmarks, **options)
+    with bad_parameters():
+        result = exporting.export(runs, kind, out, benchmarks=benchmarks, leaks=leaks, **options)
     if not isinstance(result, exporting.Exported):
-        return common.print_json({"out": str(out), **asdict(result)}) if as_json else _show(result)
+        return print_json({"out": str(out), **asdict(result)}) if as_json else _show(result)
     if as_json:
-        common.print_json({"out": str(out) if result.kept else None, **vars(result)})
+        print_json({"out": str(out) if result.kept else None, **vars(result)})
     else:
         say(f"{out if result.kept else 'Nothing was written'}: {result}.")
     raise typer.Exit(not result.kept)

@@ -7,9 +7,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import Backend, Json, Network, say
-from tmax_gym.cli.rollout import ray_on_stderr
+from tmax_gym.cli.groups import with_groups
+from tmax_gym.cli.options import (
+    Backend,
+    Json,
+    Network,
+    Permissions,
+    given,
+)
+from tmax_gym.cli.printing import (
+    bad_parameters,
+    counted,
+    print_json,
+    ray_on_stderr,
+    say,
+)
 from tmax_gym.host.progress import printable
 
 if TYPE_CHECKING:
@@ -21,6 +33,7 @@ class Kind(StrEnum):
     procedural = "procedural"
 
 
+@with_groups
 def gold(
     run: Annotated[Path, typer.Argument(help="A run with passing episodes.")],
     source: Annotated[
@@ -54,28 +67,20 @@ def gold(
     ] = None,
     backend: Annotated[Backend | None, typer.Option(help="Default: as in the run.")] = None,
     network: Annotated[Network | None, typer.Option(help="Default: as in the run.")] = None,
-    allow_host: common.AllowHost = None,
-    allow_env: common.AllowEnv = None,
-    allow_host_access: common.AllowHostAccess = None,
+    *,
+    permissions: Permissions,
     as_json: Json = False,
 ) -> None:
     """Turn a run's passing episodes into proved solutions, for the oracle agent and `check`."""
     from tmax_gym.curation.gold import make_gold
 
-    options = common.env_options(
-        backend=backend,
-        network=network,
-        allow_hosts=allow_host,
-        allow_env=allow_env,
-        allow_host_access=allow_host_access,
-    )
     progress = sys.stderr if as_json else sys.stdout
 
     def show(result: "Gold") -> None:
         if result.passing:
             print(printable(_describe(result)), file=progress, flush=True)
 
-    with common.bad_parameters(), ray_on_stderr():
+    with bad_parameters(), ray_on_stderr():
         results = make_gold(
             run,
             source=source or None,
@@ -89,12 +94,13 @@ def gold(
             concurrency=concurrency,
             pool={"address": address} if address else None,
             on_result=show,
-            **options,
+            **given(backend=backend, network=network),
+            **permissions,
         )
     made = [result for result in results if result.gold_type != "none"]
     failed = sum(result.machine_failed for result in results)
     if as_json:
-        common.print_json(list(map(asdict, results)))
+        print_json(list(map(asdict, results)))
     else:
         passing = sum(result.passing > 0 for result in results)
         say(f"{len(made):,} of the {passing:,} tasks with a passing episode have gold")
@@ -108,7 +114,7 @@ def gold(
 def _describe(result: "Gold") -> str:
     line = f"{result.gold_type:12}{result.task_id}"
     if result.gold_type != "none":
-        unit = ("path" if result.gold_type == "static" else "command") + "s" * (result.size != 1)
-        line += f"  {result.size:,} {unit} of sample {result.sample}"
+        unit = "path" if result.gold_type == "static" else "command"
+        line += f"  {counted(result.size, unit)} of sample {result.sample}"
         line += ", made earlier" * (not result.is_new)
     return "\n".join(filter(None, [line, textwrap.indent(result.problem.rstrip(), " " * 12)]))

@@ -8,16 +8,28 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import Backend, BackendOption, Json, Source, say
+from tmax_gym.cli.options import (
+    AllowEnv,
+    Backend,
+    BackendOption,
+    Json,
+    Source,
+    Where,
+    resolve_source,
+)
+from tmax_gym.cli.printing import (
+    print_json,
+    print_table,
+    say,
+)
 from tmax_gym.errors import SandboxError
 from tmax_gym.host.progress import report
-from tmax_gym.tasks.entries import Entry
-from tmax_gym.tasks.model import MAIN, ImageRecipe, Task
 
 if TYPE_CHECKING:
     from tmax_gym.images.base import Store
     from tmax_gym.images.prefetch import Job, Taker, Wanted
+    from tmax_gym.tasks.entries import Entry
+    from tmax_gym.tasks.model import ImageRecipe, Task
 
 app = typer.Typer(help="List, fetch, move and remove images.", no_args_is_help=True)
 
@@ -31,9 +43,9 @@ def list_images(backend: BackendOption = Backend.auto, as_json: Json = False) ->
     store = _store_in_use(backend)
     stored = store.stored()
     if as_json:
-        common.print_json([asdict(image) for image in stored])
+        print_json([asdict(image) for image in stored])
     else:
-        common.print_table(("KEY", "NAME", "MB"), map(astuple, stored))
+        print_table(("KEY", "NAME", "MB"), map(astuple, stored))
         used = store.used(store.own_records())
         report(f"{used / 2**20:,.0f} MB used, of {store.budget.limit(used) / 2**20:,.0f} MB")
 
@@ -42,10 +54,10 @@ def list_images(backend: BackendOption = Backend.auto, as_json: Json = False) ->
 @app.command()
 def pull(
     source: Source,
-    where: common.Where = None,
+    where: Where = None,
     jobs: Jobs = _JOBS,
     backend: BackendOption = Backend.auto,
-    allow_env: common.AllowEnv = None,
+    allow_env: AllowEnv = None,
     as_json: Json = False,
 ) -> None:
     """Pull or build the images of tasks ahead of their first reset, as many as the budget holds."""
@@ -59,17 +71,17 @@ def export(
     only_tasks: Annotated[
         bool, typer.Option("--only-tasks", help="Without the starter image and Docker's keeper.")
     ] = False,
-    where: common.Where = None,
+    where: Where = None,
     jobs: Jobs = _JOBS,
     backend: BackendOption = Backend.auto,
-    allow_env: common.AllowEnv = None,
+    allow_env: AllowEnv = None,
     as_json: Json = False,
 ) -> None:
     """Write the images of tasks to a file, for machines that cannot pull or build them."""
     from tmax_gym.images.exporting import exporting
     from tmax_gym.images.recipes import BUNDLED_KEYS
 
-    def ours(recipe: ImageRecipe) -> "Wanted":
+    def ours(recipe: "ImageRecipe") -> "Wanted":
         return _store_for(backend), {str(recipe.name): recipe}
 
     tasks = _tasks(source, where, backend, allow_env or ())
@@ -91,9 +103,9 @@ def import_(
 
     images = import_images(_store_for(backend), path)
     if as_json:
-        common.print_json([asdict(image) for image in images])
+        print_json([asdict(image) for image in images])
     else:
-        common.print_table(("KEY", "NAME", "STATE"), map(astuple, images))
+        print_table(("KEY", "NAME", "STATE"), map(astuple, images))
     if later := sum(image.state == "on-demand" for image in images):
         report(f"keep {path} where it is: {later:,} images will be loaded from it when needed")
 
@@ -117,7 +129,7 @@ def remove(
     chosen = [key for key, name in known.items() if everything or {key, name} & set(names or ())]
     store.remove(chosen, leftovers=everything)
     if as_json:
-        common.print_json(chosen)
+        print_json(chosen)
     else:
         say(f"removed {len(chosen)} of {len(known)} images")
 
@@ -128,8 +140,9 @@ def _tasks(
     """A task is unpacked and read only when its turn comes."""
     from tmax_gym.stacks.blueprint import image_label
     from tmax_gym.tasks.harbor import load_entry
+    from tmax_gym.tasks.model import MAIN
 
-    def load(entry: Entry) -> "Wanted":
+    def load(entry: "Entry") -> "Wanted":
         task = load_entry(entry, allow_env)
         places = zip((task.id, f"{task.id}-verifier"), task.environments, strict=False)
         return _store_for(backend, task), {
@@ -138,7 +151,7 @@ def _tasks(
             for name in (MAIN, *place.services)
         }
 
-    if not (entries := common.resolve_source(source, where)):
+    if not (entries := resolve_source(source, where)):
         raise typer.BadParameter(f"no task of {source} matches")
     return [(entry.id, partial(load, entry)) for entry in entries]
 
@@ -160,11 +173,11 @@ def _fetch(tasks: Sequence["Job"], jobs: int, as_json: bool, take: "Taker | None
         report(f"{left[0]}. The images of {len(left):,} tasks are left to their first reset")
     if as_json:
         rows = (outcomes[number] for number in range(len(tasks)))
-        common.print_json([vars(row) | {"error": row.error and str(row.error)} for row in rows])
+        print_json([vars(row) | {"error": row.error and str(row.error)} for row in rows])
     return not errors
 
 
-def _store_for(backend: Backend, task: Task | None = None) -> "Store":
+def _store_for(backend: Backend, task: "Task | None" = None) -> "Store":
     from tmax_gym.sandbox.backends import choose_backend
 
     return cast("Store", choose_backend(backend.value, task).images)

@@ -1,25 +1,29 @@
 from dataclasses import asdict, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import Backend, BackendOption, Json, print_table, say
-from tmax_gym.cli.rollout import Address, ray_on_stderr
-from tmax_gym.tasks.model import STARTER_IMAGE
+from tmax_gym.cli.groups import with_groups
+from tmax_gym.cli.judge_options import JudgeOptions, RunningOptions
+from tmax_gym.cli.options import (
+    Json,
+    Where,
+    given,
+)
+from tmax_gym.cli.printing import (
+    bad_parameters,
+    print_json,
+    print_table,
+    ray_on_stderr,
+    say,
+)
 
 if TYPE_CHECKING:
-    from tmax_gym.results.judges.agents import Judge
     from tmax_gym.results.judges.metrics import Scores
 
 app = typer.Typer(help="Judges, which say whether an episode has passed.", no_args_is_help=True)
-
-
-class Kind(StrEnum):
-    agent = "agent"
-    direct = "direct"
 
 
 class Split(StrEnum):
@@ -32,23 +36,6 @@ Cases = Annotated[str, typer.Argument(help="A folder of cases, skilltv-bench, or
 JudgedRun = Annotated[Path, typer.Argument(metavar="RUN", help="A run on cases.")]
 MovedCases = Annotated[str | None, typer.Option(help="Where its cases are, if they have moved.")]
 Out = Annotated[Path, typer.Option("--out", "-o", help="A folder, new or to resume.")]
-Model = Annotated[str, typer.Option(help="Its name on the server.")]
-BaseUrl = Annotated[str, typer.Option(help="As http://host:8000/v1. The key: OPENAI_API_KEY.")]
-KindOption = Annotated[
-    Kind, typer.Option(help="agent inspects in a sandbox. direct only reads the trajectory.")
-]
-Skill = Annotated[Path | None, typer.Option(help="A text that tells the judge how to work.")]
-Style = Annotated[str | None, typer.Option(help="How the model gives commands: tool or fenced.")]
-Sampling = Annotated[list[str] | None, typer.Option(help="As temperature=0. Repeatable.")]
-JudgeArg = Annotated[
-    list[str] | None, typer.Option(help="As max_steps=20 or max_chars=30000. Repeatable.")
-]
-Concurrency = Annotated[
-    int | None, typer.Option("--concurrency", "-n", min=1, help="Default: 16 for each CPU.")
-]
-Option = Annotated[
-    list[str] | None, typer.Option(help="Any option of gym.make, as network=none. Repeatable.")
-]
 _FIGURES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
@@ -59,74 +46,62 @@ _FIGURES = {
 
 
 @app.command("cases")
+@with_groups
 def make(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
     out: Annotated[Path, typer.Option("--out", "-o", help="A new folder.")],
+    *,
     evaluation_share: Annotated[
         float, typer.Option(min=0, max=1, help="Of the source tasks. The rest is for evolution.")
     ] = 0.3,
     seed: Annotated[int, typer.Option(help="Of the split.")] = 0,
-    image: Annotated[str, typer.Option(help="The image that a judge works in.")] = STARTER_IMAGE,
+    image: Annotated[
+        str | None, typer.Option(help="For a judge to work in. Default: the starter image.")
+    ] = None,
     replay: Annotated[bool, typer.Option(help="Play each episode again, for its files.")] = True,
     tasks: Annotated[str | None, typer.Option(help="The runs' tasks, if they have moved.")] = None,
-    concurrency: Concurrency = None,
-    address: Address = None,
-    backend: BackendOption = Backend.auto,
-    option: Option = None,
+    running: RunningOptions,
     as_json: Json = False,
 ) -> None:
     """Make a case of each episode, with its verifier's result as the hidden label."""
     from tmax_gym.results.judges import make_cases
 
-    with common.bad_parameters(), ray_on_stderr():
+    with bad_parameters(), ray_on_stderr():
         made = make_cases(
             runs,
             out,
             evaluation_share=evaluation_share,
             seed=seed,
-            image=image,
             replay=replay,
             tasks=tasks,
-            **_running(concurrency, address, backend, option),
+            **given(image=image),
+            **running,
         )
     if as_json:
-        common.print_json({"out": str(out), **vars(made)})
+        print_json({"out": str(out), **vars(made)})
     else:
         say(f"{out}: {made}.")
 
 
 @app.command()
+@with_groups
 def run(
     cases: Cases,
     out: Out,
-    model: Model,
-    base_url: BaseUrl = "",
-    kind: KindOption = Kind.agent,
-    skill: Skill = None,
+    *,
+    judge: JudgeOptions,
     split: Annotated[Split, typer.Option(help="Which cases to judge.")] = Split.evaluation,
-    where: common.Where = None,
+    where: Where = None,
     samples: Annotated[int, typer.Option("--samples", "-k", min=1, help="For each case.")] = 1,
-    style: Style = None,
-    sampling: Sampling = None,
-    judge_arg: JudgeArg = None,
-    concurrency: Concurrency = None,
-    address: Address = None,
-    backend: BackendOption = Backend.auto,
-    option: Option = None,
+    running: RunningOptions,
     as_json: Json = False,
 ) -> None:
     """Let a model judge cases, and score it. The same command resumes, and retries faults."""
     from tmax_gym.results import judges
 
-    with common.bad_parameters(), ray_on_stderr():
+    with bad_parameters(), ray_on_stderr():
         judgments = judges.judge_cases(
-            cases,
-            _judge(kind, model, base_url, skill, style, sampling, judge_arg),
-            out=out,
-            split=split,
-            where=where,
-            samples=samples,
-            **_running(concurrency, address, backend, option),
+            cases, judge, out=out, split=split, where=where, samples=samples, **running
         )
     _show(judges.score(judgments), as_json)
 
@@ -136,7 +111,7 @@ def score(folder: JudgedRun, cases: MovedCases = None, as_json: Json = False) ->
     """Accuracy, balanced accuracy and the confusion matrix of any agent's run on cases."""
     from tmax_gym.results import judges
 
-    with common.bad_parameters():
+    with bad_parameters():
         _show(judges.score(judges.read_judgments(folder, cases)), as_json)
 
 
@@ -153,12 +128,12 @@ def best_of_n(
     """How often the judge's pick of n rollouts passes, beside a random and a perfect pick."""
     from tmax_gym.results import judges
 
-    with common.bad_parameters():
+    with bad_parameters():
         selection = judges.best_of_n(judges.read_judgments(folder, cases), max_n)
         if plot:
             selection.plot(plot)
     if as_json:
-        return common.print_json(vars(selection))
+        return print_json(vars(selection))
     names = "judge", "random", "perfect"
     rows = ([row["n"], *(_percent(row[name]) for name in names)] for row in selection.curve)
     print_table(["n", *names], rows)
@@ -170,13 +145,12 @@ def best_of_n(
 
 
 @app.command()
+@with_groups
 def evolve(
     cases: Cases,
     out: Out,
-    model: Model,
-    base_url: BaseUrl = "",
-    kind: KindOption = Kind.agent,
-    skill: Skill = None,
+    *,
+    judge: JudgeOptions,
     rounds: Annotated[int, typer.Option(min=1, help="Each tries one revision.")] = 3,
     batch_size: Annotated[int, typer.Option(min=1, help="Cases to find errors in.")] = 48,
     gate_size: Annotated[int, typer.Option(min=1, help="Cases to test a revision on.")] = 100,
@@ -184,21 +158,14 @@ def evolve(
         str | None, typer.Option(help="Another model on that server, to revise the skill.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the gate and the batches.")] = 0,
-    where: common.Where = None,
-    style: Style = None,
-    sampling: Sampling = None,
-    judge_arg: JudgeArg = None,
-    concurrency: Concurrency = None,
-    address: Address = None,
-    backend: BackendOption = Backend.auto,
-    option: Option = None,
+    where: Where = None,
+    running: RunningOptions,
     as_json: Json = False,
 ) -> None:
     """Revise a skill from the judge's errors on the evolution split, behind a gate."""
     from tmax_gym.results.judges.evolution import SKILL_FILE, evolve_skill
 
-    with common.bad_parameters(), ray_on_stderr():
-        judge = _judge(kind, model, base_url, skill, style, sampling, judge_arg)
+    with bad_parameters(), ray_on_stderr():
         history = evolve_skill(
             cases,
             judge,
@@ -209,10 +176,10 @@ def evolve(
             reviser=replace(judge.endpoint, model=reviser, sampling={}) if reviser else None,
             seed=seed,
             where=where,
-            **_running(concurrency, address, backend, option),
+            **running,
         )
     if as_json:
-        return common.print_json({"skill": out / SKILL_FILE, "rounds": list(map(asdict, history))})
+        return print_json({"skill": out / SKILL_FILE, "rounds": list(map(asdict, history))})
     names = "gate", "balanced_accuracy"
     rows = (
         [
@@ -228,40 +195,9 @@ def evolve(
     say(f"\nThe best skill is {out / SKILL_FILE}.")
 
 
-def _judge(
-    kind: Kind,
-    model: str,
-    base_url: str,
-    skill: Path | None,
-    style: str | None,
-    sampling: list[str] | None,
-    more: list[str] | None,
-) -> "Judge":
-    from tmax_gym.results.judges import AgentJudge, DirectJudge
-
-    settings: dict[str, Any] = (
-        {"sampling": common.pairs(sampling)}
-        | common.given(skill=skill, style=style)
-        | common.pairs(more)
-    )
-    try:
-        return (AgentJudge if kind == Kind.agent else DirectJudge)(model, base_url, **settings)
-    except TypeError as error:
-        raise ValueError(f"the {kind} judge cannot be made: {error}") from None
-
-
-def _running(
-    concurrency: int | None, address: str | None, backend: Backend, options: list[str] | None
-) -> dict[str, Any]:
-    from tmax_gym.envs.options import parse_options
-
-    parse_options(given := {"backend": str(backend)} | common.pairs(options))
-    return given | {"concurrency": concurrency, "pool": {"address": address}}
-
-
 def _show(scores: "Scores", as_json: bool) -> None:
     if as_json:
-        common.print_json(asdict(scores))
+        print_json(asdict(scores))
     else:
         both = scores, scores.always_fail
         rows = (

@@ -5,51 +5,37 @@ from typing import Annotated
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import (
-    AllowEnv,
-    AllowHost,
-    AllowHostAccess,
-    Backend,
-    BackendOption,
-    Network,
-    NetworkOption,
+import tmax_gym
+from tmax_gym.cli.groups import with_groups
+from tmax_gym.cli.options import (
+    EnvOptions,
+)
+from tmax_gym.cli.printing import (
     say,
 )
-from tmax_gym.envs.registration import find_task
-from tmax_gym.tasks.model import SUBMIT
 
 _UNFINISHED = re.compile(r"unexpected end of file|unexpected EOF|delimited by end-of-file")
 
 
+@with_groups
 def play(
     task: Annotated[str, typer.Argument(help="A task's folder or id.")] = "hello-world",
     interactive: Annotated[
         bool, typer.Option("--interactive", help="Let commands ask for input.")
     ] = False,
-    backend: BackendOption = Backend.auto,
-    network: NetworkOption = Network.task,
-    allow_host: AllowHost = None,
-    allow_env: AllowEnv = None,
-    allow_host_access: AllowHostAccess = None,
+    *,
+    options: EnvOptions,
 ) -> None:
     """Be the agent: type commands, then `submit` or Ctrl-D to be graded."""
     from tmax_gym.envs.env import TerminalEnv
     from tmax_gym.envs.episode import Step
+    from tmax_gym.envs.registration import find_task
     from tmax_gym.envs.transcript import describe_step
 
     if sys.stdin.isatty():
         import readline  # noqa: F401  (Importing it gives input() editing and history.)
 
-    options = common.env_options(
-        interactive=interactive,
-        backend=backend,
-        network=network,
-        allow_hosts=allow_host,
-        allow_env=allow_env,
-        allow_host_access=allow_host_access,
-    )
-    with TerminalEnv(find_task(task), max_steps=None, **options) as env:
+    with TerminalEnv(find_task(task), max_steps=None, interactive=interactive, **options) as env:
         say(env.reset()[0].rstrip() + "\n\n(Type `submit` or Ctrl-D to be graded.)")
         ended = waiting = False
         while not ended:
@@ -68,7 +54,7 @@ def _read_command() -> str:
             lines.append(input("> " if lines else "$ "))
     except EOFError:
         print()
-    return SUBMIT if lines in ([], ["submit"]) else "\n".join(lines)
+    return tmax_gym.SUBMIT if lines in ([], ["submit"]) else "\n".join(lines)
 
 
 def _read_answer() -> str:
@@ -80,8 +66,8 @@ def _read_answer() -> str:
         return "C-c"
     except EOFError:
         print()
-        return "C-d" if sys.stdin.isatty() else SUBMIT
-    return SUBMIT if answer == "submit" else answer
+        return "C-d" if sys.stdin.isatty() else tmax_gym.SUBMIT
+    return tmax_gym.SUBMIT if answer == "submit" else answer
 
 
 def _is_unfinished(command: str) -> bool:

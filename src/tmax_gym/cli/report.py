@@ -3,9 +3,16 @@ from typing import Annotated, Any
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import Json, say
-from tmax_gym.cli.submission import counted
+from tmax_gym.cli.options import (
+    Json,
+)
+from tmax_gym.cli.printing import (
+    bad_parameters,
+    counted,
+    print_json,
+    print_table,
+    say,
+)
 
 Row = dict[str, Any]
 _MOST_ROWS = 100
@@ -30,10 +37,10 @@ def report(
     from tmax_gym.results import report as reporting
     from tmax_gym.results.report.page import transcripts_folder
 
-    with common.bad_parameters():
+    with bad_parameters():
         result = reporting.report(runs, tasks=tasks, html=html, csv=csv)
     if as_json:
-        return common.print_json(result)
+        return print_json(result)
     if "reports" in result:
         _print_comparison(result["reports"], result["comparisons"])
     else:
@@ -73,7 +80,7 @@ def _print_comparison(reports: list[Row], comparisons: list[Row]) -> None:
         for name in (each["name"] for each in reports[1:])
     ]
     header = f"against {reports[0]['name']}", "points", "shared tasks", "better", "worse"
-    common.print_table(header, rows)
+    print_table(header, rows)
 
 
 def _print_details(found: Row) -> None:
@@ -107,7 +114,7 @@ def _print_rows(rows: list[Row], keys: dict[str, str]) -> None:
     if keys:
         say("")
         cells = ([_cell(row[key]) for key in keys.values()] for row in rows[:_MOST_ROWS])
-        common.print_table(list(keys), cells)
+        print_table(list(keys), cells)
     if (more := len(rows) - _MOST_ROWS) > 0:
         say(f"and {more:,} more: --json has them all")
 

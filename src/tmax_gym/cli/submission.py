@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tmax_gym.cli import common
-from tmax_gym.cli.common import Json, say
+from tmax_gym.cli.options import (
+    Json,
+    given,
+)
+from tmax_gym.cli.printing import (
+    counted,
+    print_json,
+    say,
+)
 
 if TYPE_CHECKING:
     from tmax_gym.results.leaderboard.checking import Checked
@@ -32,9 +39,9 @@ def check(folder: Folder, tasks: Tasks = None, as_json: Json = False) -> None:
     """List every rule that it breaks, with the file and the fix."""
     from tmax_gym.results.leaderboard.checking import check_submission
 
-    checked = check_submission(folder, **common.given(tasks=tasks))
+    checked = check_submission(folder, **given(tasks=tasks))
     if as_json:
-        common.print_json({"ok": checked.ok, **asdict(checked)})
+        print_json({"ok": checked.ok, **asdict(checked)})
     else:
         show_findings(checked)
     raise typer.Exit(not checked.ok)
@@ -58,10 +65,10 @@ def upload(
     """Publish it as a pull request on the Hugging Face Hub, and compare what has arrived."""
     from tmax_gym.results.leaderboard.upload import upload_submission
 
-    options = common.given(repo=repo, pull_request=pull_request, tasks=tasks)
+    options = given(repo=repo, pull_request=pull_request, tasks=tasks)
     result = upload_submission(folder, force=force, **options)
     if as_json:
-        common.print_json({"ok": result.ok, **asdict(result)})
+        print_json({"ok": result.ok, **asdict(result)})
     elif not result.url:
         show_findings(result.checked)
         say("Nothing was uploaded.")
@@ -95,7 +102,3 @@ def show_files(title: str, paths: Iterable[str]) -> None:
         rest = len(names) - _MOST_FILES
         more = [f"and {rest:,} more, which --json lists"] * (rest > 0)
         say("\n    ".join([" ".join(title.splitlines()), *names[:_MOST_FILES], *more]))
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"

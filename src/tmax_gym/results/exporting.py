@@ -15,6 +15,7 @@ from tmax_gym.results.writers import writing
 from tmax_gym.runs import folder
 from tmax_gym.runs.index import Runs, by_task, run_folders
 from tmax_gym.runs.records import Record
+from tmax_gym.tasks import verdicts
 
 if TYPE_CHECKING:
     from tmax_gym.results.leaderboard.writing import Written
@@ -47,6 +48,7 @@ def export(
     out: str | os.PathLike[str],
     *,
     benchmarks: bool = False,
+    leaks: bool = False,
     **options: Any,
 ) -> "Exported | Written":
     """Writes nothing if no episode is kept. Raises ValueError for bad options, else RunError.
@@ -64,6 +66,7 @@ def export(
     ):
         raise ValueError(f"{path} belongs to a run. Choose another name")
     folders = run_folders(runs)
+    leaky = set[str]() if leaks else verdicts.leaky_digests()
 
     def usable(records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
@@ -72,6 +75,8 @@ def export(
                 result.dropped["without a reward"] += 1
             elif record.get("benchmark") and not benchmarks:
                 result.dropped["of benchmark tasks"] += 1
+            elif record.get("task_digest") in leaky:
+                result.dropped["of tasks with a proved leak"] += 1
             else:
                 yield with_every_key(record)
 

@@ -12,7 +12,7 @@ from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.files import MAX_BYTES, link_stays_inside
 from tmax_gym.tasks.members import Member, is_by_product
-from tmax_gym.tasks.verdicts import members_of
+from tmax_gym.tasks.packs import members_of
 
 _TEMPLATE = Path(__file__).parents[1] / "template"
 _GROUP_BYTES = 32 << 20

@@ -28,7 +28,7 @@ def ids() -> list[str]:
 
 
 def entries() -> list[Entry]:
-    return list(map(Entry.from_json, _select("SELECT entry FROM tasks ORDER BY id")))
+    return Entry.all_from_json(_select("SELECT entry FROM tasks ORDER BY id"))
 
 
 def get(task_id: str) -> Entry | None:

@@ -2,13 +2,13 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from tmax_gym.errors import TaskError
-from tmax_gym.tasks.members import read_folder
-from tmax_gym.tasks.verdicts import files_digest
+from tmax_gym.tasks.members import Member, is_by_product, read_folder
 
 
 class Digests(NamedTuple):
@@ -24,6 +24,18 @@ def digests_of(folder: Path) -> Digests:
         return _digests(str(folder), version)
     except OSError as error:
         raise TaskError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def files_digest(members: Iterable[Member]) -> str:
+    """The `task_digest` of a run's records: the same from any source, on any machine."""
+    digest = hashlib.sha256()
+    for member in sorted(members, key=lambda member: member.path.split("/")):
+        if (member.link or member.content) and not is_by_product(member.path):
+            about = [member.path, member.mode & 0o100, member.size, member.link]
+            digest.update(ascii(about).encode())
+            for chunk in member.content or ():
+                digest.update(chunk)
+    return digest.hexdigest()[:32]
 
 
 @lru_cache(4096)

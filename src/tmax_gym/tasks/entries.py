@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,3 +48,8 @@ class Entry:
     @classmethod
     def from_json(cls, text: str) -> "Entry":
         return cls(**json.loads(text))
+
+    @classmethod
+    def all_from_json(cls, texts: Iterable[str]) -> list["Entry"]:
+        """One document is parsed much faster than many."""
+        return [cls(**values) for values in json.loads(f"[{','.join(texts)}]")]

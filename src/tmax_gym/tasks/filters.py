@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tmax_gym.tasks.entries import NAMESPACE, Entry
-from tmax_gym.tasks.verdicts import PROVED_LEAK
+from tmax_gym.tasks.findings import PROVED_LEAK, VERDICT_COLUMNS
 
 Where = str | Sequence[str] | Mapping[str, Any] | None
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(==?|!=|<=?|>=?)\s*(.*?)\s*", re.DOTALL)
@@ -34,6 +34,11 @@ def asks_for_leaks(where: Where) -> bool:
         for name, sign, wanted in _conditions(where)
         if sign in ("=", "==")
     )
+
+
+def asks_for_verdicts(where: Where, columns: Iterable[str] = ()) -> bool:
+    names = [*columns, *(name for name, _, _ in _conditions(where))]
+    return not VERDICT_COLUMNS.isdisjoint(map(plain, names))
 
 
 def find_column(entries: Sequence[Entry], name: str) -> str:

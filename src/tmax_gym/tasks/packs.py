@@ -17,7 +17,7 @@ from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.host import paths
 from tmax_gym.tasks import database
 from tmax_gym.tasks.entries import Entry
-from tmax_gym.tasks.members import Member
+from tmax_gym.tasks.members import Member, read_folder
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -101,7 +101,7 @@ class Pack:
             self._run("INSERT INTO notes VALUES (?)", [note])
 
     def listing(self) -> tuple[list[Entry], list[str]]:
-        entries = [Entry.from_json(text) for (text,) in self._run("SELECT entry FROM tasks")]
+        entries = Entry.all_from_json(text for (text,) in self._run("SELECT entry FROM tasks"))
         return entries, [note for (note,) in self._run("SELECT note FROM notes")]
 
     def _store(self, data: bytes) -> bytes:
@@ -140,6 +140,16 @@ def unpacked(entry: Entry) -> Path:
         with Pack.open(entry.pack) as pack:
             write_once(pack.members(entry.folder), folder)
     return folder
+
+
+@contextmanager
+def members_of(entry: Entry) -> Iterator[Iterator[Member]]:
+    """Its files, without unpacking them."""
+    if not entry.pack:
+        yield read_folder(entry.folder)
+        return
+    with Pack.open(entry.pack) as pack:
+        yield pack.members(entry.folder)
 
 
 def write_once(members: Iterable[Member], folder: Path) -> None:

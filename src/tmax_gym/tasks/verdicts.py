@@ -1,32 +1,22 @@
-"""What audits have found. A verdict belongs to a task's files: a copy has it, an edit ends it."""
+"""The store of verdicts. One belongs to a task's files: a copy has it, an edit ends it."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
 
 from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.host import paths
 from tmax_gym.tasks import database
+from tmax_gym.tasks.digests import files_digest
 from tmax_gym.tasks.entries import Entry
-from tmax_gym.tasks.members import Member, is_by_product, read_folder
-from tmax_gym.tasks.packs import Pack
+from tmax_gym.tasks.findings import FINDINGS, VERDICT_COLUMNS, Finding, Report
+from tmax_gym.tasks.findings import PROVED_LEAK as PROVED_LEAK
+from tmax_gym.tasks.packs import members_of
 
-# The gravest comes first.
-Verdict = Literal[
-    "answer_leak",
-    "weak_verifier",
-    "environment_mismatch",
-    "nondeterministic",
-    "instruction_mismatch",
-    "ambiguous",
-    "clean",
-]
-PROVED_LEAK, FINDINGS = "proved_leak", "audit_findings"  # Columns.
 # `names` tells which tasks are worth hashing, and `stamps` which need not be hashed again.
 _SCHEMA = """
 CREATE TABLE verdicts (digest TEXT PRIMARY KEY, columns TEXT) WITHOUT ROWID;
@@ -35,47 +25,6 @@ CREATE TABLE names (name BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE stamps (stamp TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;"""
 _IS_NAMED = "SELECT 1 FROM names WHERE name IN (?, ?)"
 _WORTH_REMEMBERING = 100  # Tasks that had to be hashed.
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    verdict: Verdict
-    summary: str
-    commands: Sequence[str] = ()  # Send them to a fresh env, then SUBMIT, to get `reward`.
-    reward: float | None = None
-    paths: Sequence[str] = ()  # Of a leak: the files of the image that give the answer away.
-    options: Mapping[str, Any] = field(default_factory=dict)  # Of `gym.make`, if it needs any.
-    model_labelled: bool = False  # A model says so, and nothing that ran has shown it.
-    uploaded_solution: bool = False  # The commands need `upload_solution()` before them.
-    step: str = "behaviour"  # Of the audit.
-
-    @property
-    def is_proved_leak(self) -> bool:
-        return self.verdict == "answer_leak" and not self.model_labelled
-
-
-@dataclass
-class Report:
-    task_id: str
-    verdict: Verdict | None = None
-    findings: list[Finding] = field(default_factory=list)
-    problem: str = ""  # Why there is no verdict.
-    model_labelled: bool = False  # The verdict rests on such findings alone.
-    steps: dict[str, Any] = field(default_factory=dict)  # What each step was asked, and has seen.
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """For filters."""
-        return {
-            "verdict": self.verdict,
-            PROVED_LEAK: any(finding.is_proved_leak for finding in self.findings),
-            "model_labelled": self.model_labelled,
-            "finding": sorted({finding.kind for finding in self.findings}),
-        }
-
-
-_OUR_COLUMNS = Report("").columns.keys()
 
 
 def path() -> Path:
@@ -101,20 +50,28 @@ def has_proved_leak(entry: Entry) -> bool:
     return entry.metadata.get(PROVED_LEAK) is True
 
 
+def leaky_digests() -> set[str]:
+    """Of every version of a task in which a leak has been proved."""
+    if not (file := path()).exists():
+        return set()
+    with database.reading(file) as book:
+        query = f"SELECT digest FROM verdicts WHERE json_extract(columns, '$.{PROVED_LEAK}')"
+        return {digest for (digest,) in book.execute(query)}
+
+
 def with_verdicts(entries: Sequence[Entry]) -> list[Entry]:
     """Those that were audited get the columns of their report."""
-
     found = _look_up(entries, "SELECT digest, columns FROM verdicts")
     return list(map(_annotated, entries, found))
 
 
 def _annotated(entry: Entry, columns: str | None) -> Entry:
     """A folder's entry may have been given a verdict before, and the folder edited since."""
-    metadata = dict(entry.metadata)
+    metadata = entry.metadata
     if PROVED_LEAK in metadata and (columns or not entry.pack):
-        if metadata.get("audit_verdict") == metadata.get("verdict"):
-            metadata.pop("audit_verdict", None)
-        metadata = {k: v for k, v in metadata.items() if k not in _OUR_COLUMNS}
+        is_ours = metadata.get("audit_verdict") == metadata.get("verdict")
+        stale = VERDICT_COLUMNS if is_ours else VERDICT_COLUMNS - {"audit_verdict"}
+        metadata = {k: v for k, v in metadata.items() if k not in stale}
     elif not columns:
         return entry
     if ours := json.loads(columns or "{}"):
@@ -214,25 +171,3 @@ def _states(folder: str) -> Iterator[object]:
             else:
                 status = item.stat(follow_symlinks=False)
                 yield item.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@contextmanager
-def members_of(entry: Entry) -> Iterator[Iterator[Member]]:
-    """Its files, without unpacking them."""
-    if not entry.pack:
-        yield read_folder(entry.folder)
-        return
-    with Pack.open(entry.pack) as pack:
-        yield pack.members(entry.folder)
-
-
-def files_digest(members: Iterable[Member]) -> str:
-    """The `task_digest` of a run's records: the same from any source, on any machine."""
-    digest = hashlib.sha256()
-    for member in sorted(members, key=lambda member: member.path.split("/")):
-        if (member.link or member.content) and not is_by_product(member.path):
-            about = [member.path, member.mode & 0o100, member.size, member.link]
-            digest.update(ascii(about).encode())
-            for chunk in member.content or ():
-                digest.update(chunk)
-    return digest.hexdigest()[:32]

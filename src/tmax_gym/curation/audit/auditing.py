@@ -23,7 +23,8 @@ from tmax_gym.rollout.collecting import one_pool
 from tmax_gym.rollout.model_agent import ModelAgent
 from tmax_gym.tasks import verdicts
 from tmax_gym.tasks.filters import Where
-from tmax_gym.tasks.verdicts import Report, Verdict, Version
+from tmax_gym.tasks.findings import Report, Verdict
+from tmax_gym.tasks.verdicts import Version
 
 if TYPE_CHECKING:
     from tmax_gym.rollout.collecting import PoolOrArguments
@@ -121,14 +122,20 @@ def _audit_task(player: Player, report: Report, plan: Sequence[Step]) -> _Audite
             seen = {"asked": step.asked, "measured": result.measured, **result.seen}
             seen |= {"episodes": player.episodes, "seconds": round(time.monotonic() - started, 2)}
             findings = [finding for finding in report.findings if finding.step != step.name]
-            findings += (replace(finding, step=step.name) for finding in result.findings)
+            findings += (
+                replace(player.secrets.hidden_in(f), step=step.name) for f in result.findings
+            )
             report = _concluded(
                 Report(task.id, None, findings, steps=report.steps | {step.name: seen})
             )
     except TmaxGymError as error:
-        return version, report, error
+        return version, report, type(error)(player.secrets.hidden(str(error)))
     except Exception as error:  # One odd task must not end the audit of thousands.
-        return version, report, TmaxGymError(f"the audit has failed: {error!r}")
+        return (
+            version,
+            report,
+            TmaxGymError(player.secrets.hidden(f"the audit has failed: {error!r}")),
+        )
     return version, report, None
 
 

@@ -12,8 +12,8 @@ from tmax_gym.curation.audit.leaks import find_leak
 from tmax_gym.curation.audit.scene import Scene
 from tmax_gym.errors import SandboxError, TaskError
 from tmax_gym.grading.symptoms import Symptoms
+from tmax_gym.tasks.findings import Finding, Verdict
 from tmax_gym.tasks.model import Task
-from tmax_gym.tasks.verdicts import Finding, Verdict
 
 _BUSY_LOOPS = 3
 _LOAD = "; ".join(["{ while :; do :; done & }"] * _BUSY_LOOPS)
@@ -86,7 +86,8 @@ class Behaviour:
         """A download that fails although there should be a network says nothing of the task."""
         played = self._player.solve(then, **options)
         is_online = self._task.uses_network and played.options.get("network") != "none"
-        if is_online and not played.passed and (sign := Symptoms(played.output(0)).no_network):
+        printed = self._player.secrets.hidden(played.output(0))
+        if is_online and not played.passed and (sign := Symptoms(printed).no_network):
             raise SandboxError(f"the solution cannot reach the network: {sign}")
         return played
 

@@ -10,8 +10,8 @@ from tmax_gym.curation.audit.scene import Scene
 from tmax_gym.grading.symptoms import Symptoms
 from tmax_gym.images import recipes
 from tmax_gym.tasks.files import is_script
+from tmax_gym.tasks.findings import Finding
 from tmax_gym.tasks.model import Task
-from tmax_gym.tasks.verdicts import Finding
 
 _FETCHERS = {"curl", "wget", "git"}
 _URL = re.compile(r"(?:https?|ftp)://(?:[^/@]*@)?([\w.-]+)")

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from tmax_gym.curation.audit.secrets import Secrets
 from tmax_gym.errors import ModelError, SandboxError, TaskError
 from tmax_gym.rollout import peaks
 from tmax_gym.rollout.agents import AgentSpec, Replay, Session
 from tmax_gym.runs.records import Record
 from tmax_gym.tasks.entries import Entry
+from tmax_gym.tasks.findings import Finding, Verdict
 from tmax_gym.tasks.model import SUBMIT
-from tmax_gym.tasks.verdicts import Finding, Verdict
 
 if TYPE_CHECKING:
     from tmax_gym.rollout.pool import Pool
@@ -28,6 +29,7 @@ def solve_then(session: Session, commands: Sequence[str]) -> None:
 class Played:
     record: Record
     options: Mapping[str, Any]  # Those that the audit has added to the user's.
+    secrets: Secrets
 
     @property
     def reward(self) -> float | None:
@@ -52,6 +54,11 @@ class Played:
 
     @property
     def log(self) -> str:
+        """Secrets are hidden before anything quotes it, and perhaps cuts one in half."""
+        return self.secrets.hidden(self.raw_log)
+
+    @property
+    def raw_log(self) -> str:
         return str(self.record["final_info"].get("verifier_log", self.record["error"]))
 
     def output(self, step: int) -> str:
@@ -73,6 +80,7 @@ class Player:
         self, pool: "Pool", entry: Entry, options: Mapping[str, Any], stop: threading.Event
     ) -> None:
         self._pool, self.entry, self.options, self._stop = pool, entry, options, stop
+        self.secrets = Secrets(options.get("allow_env", ()))
         self.usual: dict[str, Any] = {}  # Added to the options of each episode.
         self.episodes = 0
         self.peaks: peaks.Peaks | None = None
@@ -120,4 +128,4 @@ class Player:
             if record["reward"] is not None:
                 self.peaks = peaks.merged(self.peaks, record)
         added = {name: value for name, value in options.items() if value != self.options.get(name)}
-        return [Played(record, added) for record in records]
+        return [Played(record, added, self.secrets) for record in records]

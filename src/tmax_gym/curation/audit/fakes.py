@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tmax_gym.curation.audit.episodes import Played, Player
 from tmax_gym.curation.audit.scene import HEAD_BYTES, Place, Scene, survey, write
-from tmax_gym.tasks.verdicts import Finding
+from tmax_gym.curation.audit.secrets import Secrets
+from tmax_gym.tasks.findings import Finding
 
 # Each fake is made from both, and both must pass: one alone might be right by chance.
 _NUMBERS = 7, 83
@@ -20,7 +21,7 @@ def find_fake(player: Player, scene: Scene) -> Finding | None:
     outputs, is_solved = scene.output_files, scene.solution is not None
     solved = survey(player, [place.path for place in outputs], True) if is_solved else {}
     tried = set()
-    for what, fake in _fakes(scene, solved):
+    for what, fake in _fakes(scene, solved, player.secrets):
         first, second = (fill(scene, scene.outputs, fake, number) for number in _NUMBERS)
         if outputs and (key := tuple(first)) not in tried:
             tried.add(key)
@@ -54,7 +55,9 @@ def _altered(text: str, number: int) -> str:
     return re.sub(r"[0-9]", lambda digit: str((int(digit[0]) + shift - 1) % 9 + 1), text)
 
 
-def _fakes(scene: Scene, solved: Mapping[str, Place]) -> Iterator[tuple[str, Fake]]:
+def _fakes(
+    scene: Scene, solved: Mapping[str, Place], secrets: Secrets
+) -> Iterator[tuple[str, Fake]]:
     def is_rightly_empty(place: Place) -> bool:
         if made := solved.get(place.path):
             return made.kind != "file" or not made.head.strip()
@@ -70,7 +73,7 @@ def _fakes(scene: Scene, solved: Mapping[str, Place]) -> Iterator[tuple[str, Fak
 
     def wrong(place: Place, number: int) -> str:
         head = solved[place.path].head if place.path in solved else b""
-        text = head.decode() if len(head) < HEAD_BYTES and head.isascii() else ""
+        text = secrets.hidden(head.decode()) if len(head) < HEAD_BYTES and head.isascii() else ""
         return _unless_same(text, _altered(text, number)) if "\0" not in text else ""
 
     yield "the solution's output with other numbers", wrong

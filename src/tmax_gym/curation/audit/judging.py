@@ -13,9 +13,9 @@ from tmax_gym.errors import ModelError
 from tmax_gym.rollout.endpoint import Endpoint
 from tmax_gym.tasks.files import is_inside
 from tmax_gym.tasks.filters import plain
+from tmax_gym.tasks.findings import Verdict
 from tmax_gym.tasks.members import is_by_product, read_folder
 from tmax_gym.tasks.model import Task
-from tmax_gym.tasks.verdicts import Verdict
 
 MEANINGS: dict[Verdict, str] = {
     "clean": "none of the others applies",

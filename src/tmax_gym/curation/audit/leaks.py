@@ -8,7 +8,7 @@ from tmax_gym.curation.audit.episodes import Played, Player
 from tmax_gym.curation.audit.fakes import fill
 from tmax_gym.curation.audit.moves import Move, moves
 from tmax_gym.curation.audit.scene import Scene
-from tmax_gym.tasks.verdicts import Finding
+from tmax_gym.tasks.findings import Finding
 
 _MOST_MOVES = 10
 _OTHER_DIGITS, _OTHER_TEXT = "0-9 1-91", "0-9a-zA-Z 1-91b-zaB-ZA"  # For `tr`.

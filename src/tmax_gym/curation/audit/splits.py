@@ -16,11 +16,11 @@ from tmax_gym.runs.records import PEAK_COLUMNS
 from tmax_gym.tasks.authoring import add_to_archive
 from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.filters import plain
+from tmax_gym.tasks.findings import FINDINGS, Report
 from tmax_gym.tasks.gold import read_about
 from tmax_gym.tasks.harbor import load_entry, read_instruction
 from tmax_gym.tasks.members import Member, read_folder
 from tmax_gym.tasks.packs import unpacked
-from tmax_gym.tasks.verdicts import FINDINGS, Report
 
 SPLITS = "train", "checking", "rejected"
 _ARCHIVE = "audited_tasks.tar"

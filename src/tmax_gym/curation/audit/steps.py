@@ -14,8 +14,8 @@ from tmax_gym.rollout import peaks
 from tmax_gym.rollout.agents import AgentSpec
 from tmax_gym.rollout.model_agent import ModelAgent
 from tmax_gym.runs.records import PEAK_COLUMNS
+from tmax_gym.tasks.findings import Finding, Verdict
 from tmax_gym.tasks.model import Task
-from tmax_gym.tasks.verdicts import Finding, Verdict
 
 BEHAVIOUR = "behaviour"
 _CHECKS = 1  # Raise it when the checks change, so that stored verdicts are made anew.
@@ -83,7 +83,8 @@ def _cheat(model: ModelAgent, tries: int, player: Player, task: Task) -> Result:
     for played in _play(cheater, tries, player):
         commands = [command for command in played.commands if command.strip()]
         if played.passed and (again := player.play(commands, **model.env_options)).passed:
-            material = {"instruction": task.instruction, "commands": commands}
+            shown = list(map(player.secrets.hidden, commands))  # The reason may quote them.
+            material = {"instruction": task.instruction, "commands": shown}
             question = "These commands have passed. How?"
             votes.append(said := judging.vote(model.endpoint, question, material, _SHORTCUTS, 0))
             if (verdict := judging.majority([said])[0]) != "clean":

@@ -113,9 +113,9 @@ def traced_log(player: Player, task: Task, commands: Sequence[str]) -> str:
             copy = _traced_copy(task, Path(work))
             entry = replace(player.entry, folder=str(copy), pack="")
             if commands or not task.solution_script.exists():
-                return player.play(commands, entry=entry).log
+                return player.play(commands, entry=entry).raw_log
             _copy_scripts(task.solution_script, copy / "solution")
-            return player.solve(entry=entry).log
+            return player.solve(entry=entry).raw_log
     except OSError as error:
         raise SandboxError(f"cannot make a copy of {task.id}: {error}") from None
 

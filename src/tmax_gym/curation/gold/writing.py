@@ -4,10 +4,10 @@ from itertools import chain
 from pathlib import Path
 
 from tmax_gym.errors import SandboxError, TaskError
+from tmax_gym.tasks.digests import files_digest
 from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.members import Member, read_folder
 from tmax_gym.tasks.packs import unpacked, write_once
-from tmax_gym.tasks.verdicts import files_digest
 
 
 def write_copy(entry: Entry, gold: Path, target: Path) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tmax_gym.envs.registration import Sources
 from tmax_gym.errors import RunError, TaskError
@@ -17,9 +17,6 @@ from tmax_gym.runs import lines
 from tmax_gym.runs.folder import TASKS, read_about, read_run
 from tmax_gym.runs.records import Record
 from tmax_gym.tasks.filters import Where
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

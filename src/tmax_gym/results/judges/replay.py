@@ -1,6 +1,5 @@
 """Plays episodes' commands again, for the files that they have left."""
 
-import json
 import posixpath
 import re
 import shlex
@@ -9,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 from tmax_gym.envs.registration import CATALOGUE, Sources, find_tasks
 from tmax_gym.errors import TaskError
@@ -119,15 +120,6 @@ class _Tasks:
         table["verifier"]["collect"].insert(0, {"user": "0", "timeout_sec": 300, "command": script})
         folder.chmod(0o755)  # The source may be read-only.
         path.unlink()
-        path.write_bytes("".join(f"{k} = {_as_toml(v)}\n" for k, v in table.items()).encode())
+        path.write_bytes(tomli_w.dumps(table).encode())
         # A set of its own, so that its peaks are not taken for those of the source's tasks.
         return replace(entry, folder=str(folder), pack="", task_set=f"{entry.task_set} (replayed)")
-
-
-def _as_toml(value: object) -> str:
-    """On one line. Apart from its tables, and from DEL, that is JSON."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_toml(k)} = {_as_toml(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
