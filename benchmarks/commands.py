@@ -31,7 +31,7 @@ def measure(label, *arguments, times=1):
         walls.append(time.perf_counter() - started)
         cpus.append(usage.ru_utime + usage.ru_stime)
     wall, cpu = statistics.median(walls), statistics.median(cpus)
-    print(f"{label:52}{wall:7.2f} s{cpu:7.2f} s of CPU{usage.ru_maxrss >> 10:6} MB", flush=True)
+    print(f"{label:52}{wall:7.2f} s{cpu:7.2f} s of CPU", flush=True)
 
 
 def quick(work, source):

@@ -149,13 +149,13 @@ def test_splits_load_back_on_another_machine(reports, source, tmp_path, monkeypa
     [
         'echo "curl: (6) Could not resolve host: $(printf %250s x) $KEY"',  # Its line is cut.
         'echo "no reward for ${KEY#*//}"',
-        PAY_IF.format('cmp <(/opt/fonts/update 2 "$KEY") /app/sum'),
+        PAY_IF.format('cmp <(/opt/fonts/update 2 "$KEY") /app/sum.txt'),
     ],
     ids=["a finding", "a problem", "a command"],
 )
 def test_an_allowed_secret_stays_out_of_reports(pool, tmp_path, monkeypatch, verifier):
     monkeypatch.setenv("KEY", "https://me:pw-4711-secret@proxy.example:3128")
-    write(tmp_path, files("told", SUM, "", None) | {"told/tests/test.sh": verifier})
+    write(tmp_path, files("told", SUM + "txt", "", None) | {"told/tests/test.sh": verifier})
     (report,) = audit(tmp_path, pool=pool, repeats=2, allow_env=["KEY"])
     assert "${KEY}" in repr(report) or "[hidden]" in repr(report)
     assert "pw-4" not in repr(report)

@@ -1,5 +1,6 @@
 import textwrap
 from dataclasses import asdict
+from typing import Annotated
 
 import typer
 
@@ -25,18 +26,21 @@ def check(
     source: Source,
     *,
     where: Where = None,
+    concurrency: Annotated[
+        int | None, typer.Option("--concurrency", "-n", min=1, help="Default: 1 for each CPU.")
+    ] = None,
     options: EnvOptions,
     reward_key: RewardKey = None,
     as_json: Json = False,
 ) -> None:
     """Check that each task scores 0 untouched and 1 with its solution. Exits with 0 only then."""
-    from tmax_gym.curation.check import check_task
+    from tmax_gym.curation.check import check_tasks
 
     options |= given(reward_key=reward_key)
     if not (found := resolve_source(source, where)):
         raise TaskError(f"no task was found in {source}")
     checks = []
-    for result in (check_task(entry, **options) for entry in found):
+    for result in check_tasks(found, concurrency, **options):
         checks.append(result)
         if not as_json:
             untouched, solved = (

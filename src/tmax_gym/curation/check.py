@@ -1,8 +1,12 @@
 """A task is sound if an untouched sandbox scores 0 and its solution scores 1."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from tmax_gym.curation.threads import in_threads, usable_cpus
 from tmax_gym.envs.env import TerminalEnv
 from tmax_gym.errors import TmaxGymError
 from tmax_gym.tasks.entries import Entry
@@ -17,6 +21,23 @@ class Check:
     solved: float | None = None
     problem: str = ""
     gold: bool = False  # The solution is gold from the store, not the task's own.
+
+
+def check_tasks(
+    entries: Sequence[Entry], concurrency: int | None = None, **options: Any
+) -> Iterator[Check]:
+    """In their order. By default one for each CPU at a time, so that none slows another."""
+
+    def numbered(number: int) -> tuple[int, Check]:
+        return number, check_task(entries[number], **options)
+
+    jobs = (partial(numbered, number) for number in range(len(entries)))
+    early: dict[int, Check] = {}
+    with closing(in_threads(jobs, concurrency or usable_cpus())) as finished:
+        for number in range(len(entries)):
+            while number not in early:
+                early.update([next(finished)])
+            yield early.pop(number)
 
 
 def check_task(entry: Entry, **options: Any) -> Check:

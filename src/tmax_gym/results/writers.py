@@ -61,7 +61,11 @@ def _parquet(path: Path, schema: Any) -> Iterator[Callable[[Row], object]]:
     def flush() -> None:
         nonlocal size
         if rows:
-            writer.write_table(pa.Table.from_pylist(rows, plain).cast(schema))
+            try:
+                table = pa.Table.from_pylist(rows, plain).cast(schema)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise RunError(f"a record is not as tmax-gym writes them: {error}") from None
+            writer.write_table(table)
         rows.clear()
         size = 0
 

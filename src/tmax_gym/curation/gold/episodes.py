@@ -11,6 +11,7 @@ from tmax_gym.tasks.solutions import own_code
 from tmax_gym.terminal.terminus import parse_action
 
 _SUBMITS = rf"""echo +(["']?){SUBMIT_MARKER}\1"""
+_SUBMITS_LAST = rf"(?:(?:;|&&|\A)\s*+|\n[^\S\n]*+){_SUBMITS}\s*\Z"
 _AMPERSAND = re.compile(r"(?<![&<>|\\])&(?![&>\w])")
 
 
@@ -56,7 +57,7 @@ class Episode:
         mode = record.get("reset_info", {}).get("mode", "commands")
         steps = [_step(entry, mode) for entry in record.get("steps", ())]
         if steps and record.get("outcome") == "submitted":
-            steps[-1] = steps[-1].rewritten(rf"(?:;|&&|\n|\A)\s*{_SUBMITS}\s*\Z", "")
+            steps[-1] = steps[-1].rewritten(_SUBMITS_LAST, "")
             steps[-1] = steps[-1].rewritten(_SUBMITS, ":")
             steps = steps if steps[-1].text.strip() else steps[:-1]
         return cls(

@@ -1,21 +1,20 @@
 """Makes gold for every task of a run, and keeps it."""
 
 import os
-import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, get_args
 
 from tmax_gym.curation.gold import writing
 from tmax_gym.curation.gold.episodes import Episode, NoGoldError
-from tmax_gym.curation.gold.finding import Finder, written_gold
 from tmax_gym.curation.gold.leaks import Leaks
 from tmax_gym.curation.gold.making import Gold, Method, from_episode
 from tmax_gym.curation.gold.trials import Env, Trials
+from tmax_gym.curation.run_tasks import Finder, written_gold
+from tmax_gym.curation.threads import in_threads, usable_cpus
 from tmax_gym.envs.env import TerminalEnv
 from tmax_gym.envs.options import parse_options, require_counts
 from tmax_gym.envs.registration import Sources
@@ -71,7 +70,7 @@ def make_gold(
     finder, results = Finder(source), []
     with ExitStack() as stack:
         pool = None if pool is None else stack.enter_context(one_pool(pool))
-        cpus = sum(node["cpus"] for node in pool.status()["nodes"]) if pool else os.cpu_count()
+        cpus = sum(node["cpus"] for node in pool.status()["nodes"]) if pool else usable_cpus()
         maker = _Maker(
             pool.lease if pool else TerminalEnv,
             options,
@@ -82,7 +81,7 @@ def make_gold(
             in_place,
         )
         jobs = (maker.job(records, finder) for records in by_task(run))
-        finished = _in_threads(jobs, concurrency or _TASKS_PER_CPU * int(cpus or 1))
+        finished = in_threads(jobs, concurrency or _TASKS_PER_CPU * int(cpus or 1))
         for result in stack.enter_context(closing(finished)):
             results.append(result)
             on_result(result)
@@ -112,13 +111,14 @@ class _Maker:
                 why_none = f"the record of sample {record['sample']} is damaged: {error!r}"
                 report(f"{record['task_id']}: {why_none}")
         result = Gold(record["task_id"], passing=len(episodes))
+        if not episodes:
+            return lambda: replace(result, problem=why_none)
         try:
-            if not episodes:
-                raise TaskError(why_none)
             played = passing.get("task_digest", "")
             return partial(self._settle, result, finder.find(passing), played, episodes)
         except TmaxGymError as error:
             _note(error, result)
+            result.problem += ". Name the run's tasks with --source" * isinstance(error, TaskError)
             return lambda: result
 
     def _settle(self, result: Gold, entry: Entry, played: str, episodes: list[Episode]) -> Gold:
@@ -179,32 +179,3 @@ def _options(run: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: then[name] for name in _INHERITED if name in then} | dict(given)
     parse_options(options)
     return options
-
-
-def _in_threads(jobs: Iterator[Callable[[], Gold]], count: int) -> Generator[Gold, None, None]:
-    """Unlike an executor, it reads no further ahead than it works, and Ctrl-C waits for none."""
-    finished = SimpleQueue[Gold | BaseException | None]()
-    turn, stop = threading.Lock(), threading.Event()
-
-    def work() -> None:
-        try:
-            while not stop.is_set():
-                with turn:
-                    job = next(jobs, None)
-                if not job:
-                    break
-                finished.put(job())
-        except BaseException as error:
-            finished.put(error)
-        finished.put(None)
-
-    for _ in range(count):
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        for _ in range(count):
-            for result in iter(finished.get, None):
-                if isinstance(result, BaseException):
-                    raise result
-                yield result
-    finally:
-        stop.set()

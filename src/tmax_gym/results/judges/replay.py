@@ -11,11 +11,11 @@ from typing import Any
 
 import tomli_w
 
-from tmax_gym.envs.registration import CATALOGUE, Sources, find_tasks
+from tmax_gym.curation.run_tasks import Finder, UnreadableSourceError
+from tmax_gym.envs.registration import Sources
 from tmax_gym.errors import TaskError
 from tmax_gym.results.judges.cases import LISTING, TEXTS
 from tmax_gym.rollout.collecting import collect
-from tmax_gym.rollout.parcels import Parcel
 from tmax_gym.runs.folder import read_about, read_run
 from tmax_gym.runs.records import Record
 from tmax_gym.tasks.config import read_config
@@ -80,32 +80,24 @@ class _Tasks:
     """Copies of the episodes' tasks, each with a hook that takes a snapshot before the tests."""
 
     def __init__(self, sources: Sources, folder: Path) -> None:
-        self._sources, self._folder = sources, folder
-        self._listed: dict[str, dict[str, Entry]] = {}
+        self._finder, self._folder = Finder(sources or None), folder
         self._prepared: dict[tuple[str, str], Entry | None] = {}
         shutil.rmtree(folder, ignore_errors=True)
 
     def prepared(self, record: Record) -> Entry | None:
         if (key := (record["task_id"], record.get("task_digest", ""))) not in self._prepared:
-            entry = self._find(record["task_id"], record.get("task_set", ""))
-            is_same = entry and not entry.problem and key[1] in ("", Parcel.of(entry).digest)
-            self._prepared[key] = self._copy(entry, record) if entry and is_same else None
+            entry = self._find(record)
+            self._prepared[key] = entry and self._copy(entry, record)
         return self._prepared[key]
 
-    def _find(self, task_id: str, task_set: str) -> Entry | None:
-        """The catalogue knows ids that have a prefix, and needs no server."""
-        for source in ("",) if self._sources else (CATALOGUE, task_set):
-            if source not in self._listed:
-                try:
-                    found = find_tasks(self._sources or source or [])
-                except TaskError as error:
-                    hint = "Name the tasks, or do without the replay"
-                    raise TaskError(f"cannot replay {task_id}. {hint}: {error}") from None
-                self._listed[source] = {entry.id: entry for entry in found}
-            entry = self._listed[source].get(task_id)
-            if entry and (source != CATALOGUE or task_set in ("", entry.task_set)):
-                return entry
-        return None
+    def _find(self, record: Record) -> Entry | None:
+        try:
+            return self._finder.find(record)
+        except UnreadableSourceError as error:
+            hint = "Name the tasks, or do without the replay"
+            raise TaskError(f"cannot replay {record['task_id']}. {hint}: {error}") from None
+        except TaskError:
+            return None
 
     def _copy(self, entry: Entry, record: Record) -> Entry:
         folder = self._folder / str(len(self._prepared))

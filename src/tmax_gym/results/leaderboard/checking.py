@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel
-
 from tmax_gym.errors import RunError
 from tmax_gym.results.leaderboard import files, metadata
 from tmax_gym.results.leaderboard.atif_schema import atif_fault, first_fault
@@ -19,6 +17,7 @@ from tmax_gym.results.leaderboard.files import CONFIG, NESTING, RESULT, TRAJECTO
 from tmax_gym.results.leaderboard.jobs import ENVIRONMENT, NO_CHECKSUM
 from tmax_gym.results.leaderboard.keys import Keys
 from tmax_gym.results.leaderboard.metadata import METADATA
+from tmax_gym.results.leaderboard.result_schema import TrialResult
 from tmax_gym.results.trials.model import at, items_at, number
 from tmax_gym.results.trials.of_jobs import OURS, config_overrides
 
@@ -65,33 +64,6 @@ class Checked:
     @property
     def ok(self) -> bool:
         return not self.findings
-
-
-class _Agent(BaseModel):
-    name: str
-    version: str
-
-
-class _Config(BaseModel):
-    task: dict[str, Any]
-
-
-class _Verdict(BaseModel):
-    rewards: dict[str, float] | None = None
-
-
-class _Result(BaseModel):
-    """What Harbor's own requires."""
-
-    task_name: str
-    trial_name: str
-    trial_uri: str
-    task_id: dict[str, Any]
-    task_checksum: str
-    config: _Config
-    agent_info: _Agent
-    id: UUID | None = None
-    verifier_result: _Verdict | None = None
 
 
 def check_submission(folder: str | os.PathLike[str], tasks: int = TASKS) -> Checked:
@@ -217,9 +189,9 @@ class _Check:
             self._add("files", trial, "it has none of the trial's logs")
         if given is None:
             return
-        if fault := first_fault(_Result, given):
+        if fault := first_fault(TrialResult, given):
             return self._add("files", trial + RESULT, f"it is no result of a trial: {fault}")
-        result = _Result.model_validate(given)
+        result = TrialResult.model_validate(given)
         if result.id and (first := self._ids.setdefault(result.id, trial)) != trial:
             return self._add("duplicate", trial, f"it is the same trial as {first}")
         self._checked.trials += 1

@@ -15,6 +15,10 @@ from tmax_gym.tasks.entries import Entry, as_id
 from tmax_gym.tasks.verdicts import Version
 
 
+class UnreadableSourceError(TaskError):
+    """The task may be as it was, but its source is gone or out of reach."""
+
+
 class Finder:
     def __init__(self, source: Sources) -> None:
         """In `source`, or else where each record says. Raises TaskError if that is unreadable."""
@@ -23,18 +27,19 @@ class Finder:
 
     def find(self, record: Record) -> Entry:
         """With the files that it had then, and perhaps its gold since. Raises TaskError."""
-        task_id, digest, problem = record["task_id"], record.get("task_digest"), "it was not found"
+        task_id, digest = record["task_id"], record.get("task_digest")
+        error = TaskError("it was not found")
         for entry in self._candidates(record):
             if isinstance(entry, str):
-                problem = entry
+                error = UnreadableSourceError(entry)
             elif digest and not entry.problem and digest in _digests(entry):
                 return replace(entry, id=as_id(task_id))
             elif entry.id == task_id:
                 if not (digest or entry.problem):  # RecordEpisodes knows none.
                     return entry
                 then = f" (revision {record['revision']})" if record.get("revision") else ""
-                problem = entry.problem or f"its files have changed since the run{then}"
-        raise TaskError(f"{problem}. Name the run's tasks with --source")
+                error = TaskError(entry.problem or f"its files have changed since the run{then}")
+        raise error
 
     def _candidates(self, record: Record) -> Iterator[Entry | str]:
         """Or why a source cannot be read."""
