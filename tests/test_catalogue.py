@@ -159,6 +159,11 @@ print(gymnasium.spec("tmax/a").name, gymnasium.spec("tmax/hello-world").name)"""
     assert python(script).stdout.read().split() == ["task_id", "a", "False", "a", "hello-world"]
 
 
+def test_a_home_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "locks").touch()
+    assert "locks" in cli("tasks", "add", "starter", code=1, TMAX_GYM_HOME=str(tmp_path))
+
+
 def test_importing_makes_no_folder(tmp_path, python):
     env = os.environ | {"TMAX_GYM_HOME": str(tmp_path / "home")}
     assert python(MAKE, "hello-world", env=env).stdout.read() and not list(tmp_path.iterdir())

@@ -49,6 +49,7 @@ def test_check_fails_for_each_kind_of_unsound_task(write_task, tmp_path):
     causes |= {"broken": "TOML", "gpu": "GPUs"}
     assert problems.keys() == causes.keys()
     assert all(cause in problems[name] for name, cause in causes.items())
+    assert [result["task_id"] for result in results] == sorted([*causes, "sound"])
     assert "1 of 1" in cli("check", tmp_path / "set/sound")
 
 

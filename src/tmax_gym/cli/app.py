@@ -59,6 +59,6 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: progress.report(f"warning: {message}")
     try:
         app()
-    except TmaxGymError as error:
+    except (TmaxGymError, OSError) as error:  # Such as a full disk, or another user's home.
         progress.report(f"error: {error}")
         sys.exit(1)
