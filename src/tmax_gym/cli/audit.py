@@ -19,12 +19,7 @@ from tmax_gym.cli.options import (
     given,
     resolve_source,
 )
-from tmax_gym.cli.printing import (
-    bad_parameters,
-    print_json,
-    ray_on_stderr,
-    say,
-)
+from tmax_gym.cli.printing import bad_parameters, print_json, ray_on_stderr, say
 from tmax_gym.host.progress import report
 
 if TYPE_CHECKING:

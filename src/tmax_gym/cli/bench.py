@@ -12,12 +12,7 @@ from tmax_gym.cli.options import (
     NetworkOption,
     given,
 )
-from tmax_gym.cli.printing import (
-    print_json,
-    print_table,
-    ray_on_stderr,
-    say,
-)
+from tmax_gym.cli.printing import print_json, print_table, ray_on_stderr, say
 
 
 def bench(

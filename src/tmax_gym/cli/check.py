@@ -5,19 +5,8 @@ from typing import Annotated
 import typer
 
 from tmax_gym.cli.groups import with_groups
-from tmax_gym.cli.options import (
-    EnvOptions,
-    Json,
-    RewardKey,
-    Source,
-    Where,
-    given,
-    resolve_source,
-)
-from tmax_gym.cli.printing import (
-    print_json,
-    say,
-)
+from tmax_gym.cli.options import EnvOptions, Json, RewardKey, Source, Where, given, resolve_source
+from tmax_gym.cli.printing import print_json, say
 from tmax_gym.errors import TaskError
 
 

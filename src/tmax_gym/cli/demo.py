@@ -3,15 +3,8 @@ from typing import Annotated
 
 import typer
 
-from tmax_gym.cli.options import (
-    Backend,
-    BackendOption,
-    Json,
-)
-from tmax_gym.cli.printing import (
-    print_json,
-    say,
-)
+from tmax_gym.cli.options import Backend, BackendOption, Json
+from tmax_gym.cli.printing import print_json, say
 
 
 def demo(

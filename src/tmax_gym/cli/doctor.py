@@ -2,15 +2,8 @@ from dataclasses import asdict
 
 import typer
 
-from tmax_gym.cli.options import (
-    Backend,
-    BackendOption,
-    Json,
-)
-from tmax_gym.cli.printing import (
-    print_json,
-    say,
-)
+from tmax_gym.cli.options import Backend, BackendOption, Json
+from tmax_gym.cli.printing import print_json, say
 
 
 def doctor(backend: BackendOption = Backend.auto, as_json: Json = False) -> None:

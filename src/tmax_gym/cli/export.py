@@ -4,18 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tmax_gym.cli.options import (
-    Json,
-    Prompts,
-    Style,
-    given,
-)
-from tmax_gym.cli.printing import (
-    bad_parameters,
-    counted,
-    print_json,
-    say,
-)
+from tmax_gym.cli.options import Json, Prompts, Style, given
+from tmax_gym.cli.printing import bad_parameters, counted, print_json, say
 from tmax_gym.cli.submission import Tasks, show_files, show_findings
 
 if TYPE_CHECKING:

@@ -8,20 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tmax_gym.cli.groups import with_groups
-from tmax_gym.cli.options import (
-    Backend,
-    Json,
-    Network,
-    Permissions,
-    given,
-)
-from tmax_gym.cli.printing import (
-    bad_parameters,
-    counted,
-    print_json,
-    ray_on_stderr,
-    say,
-)
+from tmax_gym.cli.options import Backend, Json, Network, Permissions, given
+from tmax_gym.cli.printing import bad_parameters, counted, print_json, ray_on_stderr, say
 from tmax_gym.host.progress import printable
 
 if TYPE_CHECKING:

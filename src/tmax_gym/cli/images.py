@@ -17,11 +17,7 @@ from tmax_gym.cli.options import (
     Where,
     resolve_source,
 )
-from tmax_gym.cli.printing import (
-    print_json,
-    print_table,
-    say,
-)
+from tmax_gym.cli.printing import print_json, print_table, say
 from tmax_gym.errors import SandboxError
 from tmax_gym.host.progress import report
 

@@ -7,18 +7,8 @@ import typer
 
 from tmax_gym.cli.groups import with_groups
 from tmax_gym.cli.judge_options import JudgeOptions, RunningOptions
-from tmax_gym.cli.options import (
-    Json,
-    Where,
-    given,
-)
-from tmax_gym.cli.printing import (
-    bad_parameters,
-    print_json,
-    print_table,
-    ray_on_stderr,
-    say,
-)
+from tmax_gym.cli.options import Json, Where, given
+from tmax_gym.cli.printing import bad_parameters, print_json, print_table, ray_on_stderr, say
 
 if TYPE_CHECKING:
     from tmax_gym.results.judges.metrics import Scores

@@ -7,12 +7,8 @@ import typer
 
 import tmax_gym
 from tmax_gym.cli.groups import with_groups
-from tmax_gym.cli.options import (
-    EnvOptions,
-)
-from tmax_gym.cli.printing import (
-    say,
-)
+from tmax_gym.cli.options import EnvOptions
+from tmax_gym.cli.printing import say
 
 _UNFINISHED = re.compile(r"unexpected end of file|unexpected EOF|delimited by end-of-file")
 

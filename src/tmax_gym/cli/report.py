@@ -3,16 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tmax_gym.cli.options import (
-    Json,
-)
-from tmax_gym.cli.printing import (
-    bad_parameters,
-    counted,
-    print_json,
-    print_table,
-    say,
-)
+from tmax_gym.cli.options import Json
+from tmax_gym.cli.printing import bad_parameters, counted, print_json, print_table, say
 
 Row = dict[str, Any]
 _MOST_ROWS = 100

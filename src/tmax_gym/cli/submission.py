@@ -6,15 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tmax_gym.cli.options import (
-    Json,
-    given,
-)
-from tmax_gym.cli.printing import (
-    counted,
-    print_json,
-    say,
-)
+from tmax_gym.cli.options import Json, given
+from tmax_gym.cli.printing import counted, print_json, say
 
 if TYPE_CHECKING:
     from tmax_gym.results.leaderboard.checking import Checked

@@ -6,12 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tmax_gym.cli.options import (
-    Json,
-    Source,
-    Where,
-    resolve_source,
-)
+from tmax_gym.cli.options import Json, Source, Where, resolve_source
 from tmax_gym.cli.printing import print_json, say
 
 

@@ -6,16 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tmax_gym.cli.options import (
-    Json,
-    Source,
-    Where,
-)
-from tmax_gym.cli.printing import (
-    bad_parameters,
-    print_json,
-    say,
-)
+from tmax_gym.cli.options import Json, Source, Where
+from tmax_gym.cli.printing import bad_parameters, print_json, say
 from tmax_gym.cli.tasks.listing import as_row
 from tmax_gym.errors import TaskError
 from tmax_gym.tasks import catalogue, filters

@@ -129,7 +129,8 @@ def _audit_task(player: Player, report: Report, plan: Sequence[Step]) -> _Audite
                 Report(task.id, None, findings, steps=report.steps | {step.name: seen})
             )
     except TmaxGymError as error:
-        return version, report, type(error)(player.secrets.hidden(str(error)))
+        error.args = (player.secrets.hidden(str(error)),)
+        return version, report, error
     except Exception as error:  # One odd task must not end the audit of thousands.
         return (
             version,
