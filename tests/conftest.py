@@ -13,7 +13,7 @@ import engines
 import gymnasium as gym
 import pytest
 from hypothesis import settings
-from support import BACKEND, copy_images, descendants_named
+from support import BACKEND, copy_images, descendants_named, wait_until
 
 import tmax_gym
 from tmax_gym.envs.env import TerminalEnv
@@ -181,19 +181,34 @@ def loopback_only(home):
 
 
 @pytest.fixture(scope="module")
-def offline(loopback_only):
+def offline(loopback_only, request):
     """Puts this thread there, and so every thread and process that it starts. Ray needs it."""
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as way_back:
         linux.join_namespace(loopback_only, "net")
         yield
+        # Starting Ray takes 5 s, so it stays for the next module if that is offline too.
+        if (ray := sys.modules.get("ray")) and "offline" not in fixtures_after(request):
+            ray.shutdown()
         linux.join_namespace(way_back.pid, "net")
+
+
+def fixtures_after(request):
+    """Those that the next module uses."""
+    modules = groupby(request.session.items, lambda item: item.module)
+    for module, _ in modules:
+        if module is request.module:
+            return {name for item in next(modules, (None, ()))[1] for name in item.fixturenames}
 
 
 @pytest.fixture(scope="module")
 def pool(offline):
+    from tmax_gym.rollout.cluster import connect
+
+    connect(object_store_memory=512 << 20)  # Or it would end with the pool.
     with tmax_gym.Pool() as pool:
         yield pool
-    assert not descendants_named("ray::") and not descendants_named("keeper")[2:]
+    wait_until(lambda: not descendants_named("ray::Host") + descendants_named("ray::Coord"))
+    assert not descendants_named("keeper")[2:]
 
 
 @pytest.fixture

@@ -77,6 +77,13 @@ def test_a_sandbox_that_wakes_by_itself_meets_its_limits(start):
     wait_until(lambda: not running([witness]))
 
 
+def test_the_modes_in_proc_cannot_be_changed(start):
+    """Each gets the mode that it has, so this would do no harm."""
+    change = "for path in /proc/[!0-9]*; do [ -L $path ] || chmod -v + $path; done"
+    shown = start().step(change)[0]
+    assert "/proc/uptime" in shown and "retained" not in shown
+
+
 @pytest.mark.only_on("native")
 def test_a_debugger_can_have_any_process_but_pid_1(start):
     script = f"""import ctypes, subprocess

@@ -73,6 +73,14 @@ def test_a_full_disk_ends_the_episode_and_is_graded(start):
         assert (info["outcome"], info["limit_hit"]) == ("disk_limit", "disk")
 
 
+def test_the_verifiers_own_folders_are_within_the_disk_limit(start, write_task):
+    test = "[ -e /run.sh ] && bash /run.sh; echo 1 >/logs/verifier/reward.txt"
+    env = start(write_task(test=test), limits={"disk_mb": 5})
+    env.step("echo 'for n in 1 2 3; do head -c 3M /dev/zero >/tests/$n; done; sleep 99' >/run.sh")
+    _, reward, _, _, info = env.step(SUBMIT)
+    assert (reward, info["limit_hit"]) == (0, "disk")
+
+
 def test_the_cpu_limit_holds(start):
     env = start(limits={"cpus": 0.2})
     if env.reset()[1]["enforced"]["cpus"] == "none":

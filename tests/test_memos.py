@@ -4,11 +4,13 @@ import os
 import secrets
 
 import pytest
+from support import unique_build
 from tricks import EXIT_0, REWARD, SITE, put
 
 from tmax_gym import SUBMIT, SandboxError
 from tmax_gym.grading import memos
 from tmax_gym.images import derived
+from tmax_gym.tasks.harbor import load_task
 
 STRIPPED = f"""FROM tmax-gym-starter
 RUN echo 'answer = 42' >{SITE}/tool.py && rm -r {SITE}/_pytest/__pycache__"""
@@ -58,6 +60,17 @@ def test_missing_bytecode_is_made_once_and_out_of_the_agents_reach(start, write_
     spoil = "for memo in /.tmax-gym/python/*.memo; do : >$memo; rm $memo; done &>>/tmp/compiled"
     reward, log = grade(start(task), put("/prepare", spoil))
     assert reward == 1 and log.count("Read-only") == 4 and "compiling" not in log
+
+
+def test_what_was_derived_from_an_image_goes_with_it(write_task, backend):
+    recipe = load_task(write_task(dockerfile=unique_build(""))).environment.main.image
+    key = backend.images.ensure(recipe, "derived-from").key
+    derived.write(key, "memo", b"x")
+    assert derived.read(key, "memo")
+    backend.images.remove(
+        [one.key for one in backend.images.stored() if one.name == "derived-from"]
+    )
+    assert derived.read(key, "memo") is None
 
 
 @pytest.mark.only_on("native")

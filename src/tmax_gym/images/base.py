@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.host.progress import report
-from tmax_gym.images import recipes
+from tmax_gym.images import derived, recipes
 from tmax_gym.images.archive import Archive
 from tmax_gym.images.budget import Budget
 from tmax_gym.images.bundled import Bundled
@@ -86,7 +86,10 @@ class Store(ABC):
     def discard(self, key: str) -> None:
         """Raises HeldError if it is in use."""
         with self.records.uses.claim(key):
+            record = self.records.get(key)
             self._discard(key)
+            if record:
+                derived.forget(record.image.key)
 
     def remove(self, keys: Sequence[str], leftovers: bool = False) -> None:
         for key in keys:

@@ -90,6 +90,7 @@ class Container:
         with ExitStack() as cleanup:
             blanks = self._blanks(private.blanks, cleanup)
             mounts = self._private_mounts(private, blanks)
+            cleanup.enter_context(self._meter.lending([mounts[place] for place in private.folders]))
             limiter.allow_processes(limit + SPARE_PROCESSES)
             attached = [(ours, place, place in private.sealed) for place, ours in mounts.items()]
             result = self._joiner.run(settings, attached, timeout)
@@ -196,7 +197,7 @@ class Container:
         if self._group:
             self._group.first_member = self._group.first_member or started.main
         written = [*started.written, *self._volumes]
-        meter = Meter(self._spec.limits, limiter, written, site)
+        self._meter = meter = Meter(self._spec.limits, limiter, written, site)
         self._watch = Watch(started.main, meter, self._network, self._channel)
         self._joiner = Joiner(site, self._watch, limiter, self._folder / "joined")
         self._cleanup.callback(self._joiner.close)

@@ -1,8 +1,8 @@
 """Samples one sandbox's memory and disk, keeps the peaks, and enforces the disk limit."""
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tmax_gym.host.room import NEARLY_FULL, free_bytes
@@ -27,6 +27,8 @@ class Meter:
     ) -> None:
         self._limits, self._limiter = limits, limiter
         self._folders, self._site = folders, site
+        self._lent: Sequence[Path] = ()
+        self._lent_bytes = 0
         site.reserve.renew()
         # A sandbox that takes this much of a disk that fills up has itself to blame.
         self._greedy = max(self._room() / 2, _LEAST_GREED)
@@ -78,6 +80,15 @@ class Meter:
             starved_seconds=self.starvation.seconds,
         )
 
+    @contextmanager
+    def lending(self, folders: Sequence[Path]) -> Iterator[None]:
+        """Meanwhile, what is added to these folders counts as written too."""
+        self._lent, self._lent_bytes = folders, self._size(folders)
+        try:
+            yield
+        finally:
+            self._lent, self._lent_bytes = (), 0
+
     def explains_kill(self, when: float) -> bool:
         """Whether a limit may be what sent SIGKILL to the main process at that time."""
         self._read_memory([])
@@ -122,7 +133,10 @@ class Meter:
         self._disk_cost = self._disk_read_at - started
 
     def _in_files(self) -> int:
-        if (size := disk.in_few_files(self._folders)) is not None:
+        return self._size(self._folders) + max(0, self._size(self._lent) - self._lent_bytes)
+
+    def _size(self, folders: Sequence[Path]) -> int:
+        if (size := disk.in_few_files(folders)) is not None:
             return size
-        rows = self._site.children.output(["du", "-sxk0", "--", *self._folders]).split(b"\0")
+        rows = self._site.children.output(["du", "-sxk0", "--", *folders]).split(b"\0")
         return sum(int(row.split()[0]) * 1024 for row in rows if row)
