@@ -46,6 +46,7 @@ python3 -m compileall -qq -j0 /{SITE} || true"""
 # The ids that tests/ordinary_user.py gives, so that the images can be built outside.
 PREPARE = f"""usermod --uid 54321 --home {SHARED}/tester tester; groupmod --gid 54321 tester
 echo tester:2000000:65536 | tee /etc/subuid >/etc/subgid
+echo 127.0.0.1 localhost >/etc/hosts
 """
 SESSION = """set -e; cd {shared}/checkout; id; uname -r; cat /proc/self/cgroup
 export CI=true IS_A_REPEAT=1 ALL_CASES={all_cases} PYTHONPATH=$PWD/src
