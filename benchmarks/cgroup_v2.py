@@ -29,7 +29,8 @@ KVM = "-accel kvm -cpu host -smp 2"
 # The guest's clock counts instructions, so no timeout depends on how slow or busy the host is.
 EMULATION = "-accel tcg -cpu Nehalem -icount shift=0"
 # With random addresses, the emulator would translate each program anew every time that it starts.
-KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 loglevel=1 panic=-1 mitigations=off norandmaps"
+KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 panic=-1 mitigations=off norandmaps"
+KERNEL_OPTIONS += " quiet loglevel=1"
 SITE = "usr/local/lib/python3.11/dist-packages"
 SERVICE = f"""[Unit]
 After=multi-user.target
