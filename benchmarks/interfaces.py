@@ -1,6 +1,6 @@
 """Times steps, resets and whole episodes through each interface, on a task with a shell verifier.
 
-python benchmarks/interfaces.py [EPISODES]
+python benchmarks/interfaces.py [EPISODES, a multiple of 8]
 
 The CPU time is that of this process and all below it: Ray, the keepers and the sandboxes.
 """
@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import cli
 from task_sets import task, write
 
-WIDTH, STEPS, TASKS = 8, 1000, 100
+WIDTH, SAMPLES = 8, 4
 ACTIONS = "touch /done", tmax_gym.SUBMIT
 
 
@@ -55,8 +55,8 @@ def measure_env(name, env, episodes):
     with closing(env):
         play(env, 2 * WIDTH)
         env.reset()
-        with row(f"{name}: step", STEPS * (width or 1)):
-            for _ in range(STEPS):
+        with row(f"{name}: step", episodes * (width or 1)):
+            for _ in range(episodes):
                 env.step(["echo hi"] * width or "echo hi")
         with row(f"{name}: reset, back to back", episodes):
             for _ in range(episodes // (width or 1)):
@@ -82,13 +82,16 @@ def measure_pool(pool, work, episodes):
     measure_env("lease", pool.lease(one, max_steps=None), episodes)
     measure_threads("leases", lambda: pool.lease(one), episodes)
     measure_env(f"vector env of {WIDTH}", pool.vector_env(one, WIDTH, max_steps=None), episodes)
-    for label, source, tasks in (("one task", one, 1), (f"{TASKS} tasks", many, TASKS)):
+    for label, source, samples in (
+        ("one task", one, episodes),
+        (f"{SAMPLES} of each", many, SAMPLES),
+    ):
         with row(f"pool.run, {label}: episode", episodes):
-            assert all(each["reward"] for each in pool.run(source, "oracle", episodes // tasks))
+            assert all(each["reward"] for each in pool.run(source, "oracle", samples))
 
 
 def main(work, episodes):
-    for number in range(TASKS):
+    for number in range(episodes // SAMPLES):
         write(work / "set", task(f"t{number}"))
     (env_id,) = tmax_gym.register_tasks(work / "set/t0")
     print(f"{'':52}{'a second':>10}{'ms':>10}{'CPU ms':>10}")

@@ -146,7 +146,7 @@ class Coordinator:
         self._last_end = time.monotonic()
 
     def _dispatch(self) -> None:
-        now, refused = time.monotonic(), set()
+        now, refused = time.monotonic(), set[object]()
         silent = (n for n in self._nodes.values() if not (n.load or self._failed_hosts[n.id]))
         if now < self._started + _STARTING_SECONDS and any(silent):
             return  # Or the first node to answer would get every episode.
