@@ -2,7 +2,7 @@
 
 python benchmarks/interfaces.py [EPISODES, a multiple of 8]
 
-The CPU time is that of this process and all below it: Ray, the keepers and the sandboxes.
+The CPU time is the whole machine's, so run nothing else.
 """
 
 import statistics
@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import gymnasium as gym
-from leaks import cpu_seconds
+import psutil
 from timing import timed
 
 import tmax_gym
@@ -25,6 +25,11 @@ from task_sets import task, write
 
 WIDTH, SAMPLES = 8, 4
 ACTIONS = "touch /done", tmax_gym.SUBMIT
+
+
+def cpu_seconds():
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
 
 
 @contextmanager

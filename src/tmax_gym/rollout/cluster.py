@@ -24,7 +24,7 @@ _PRIORITY = {"RAY_worker_niceness": "0"}
 # It would start a Python for each CPU, which has not our variables and so is never used.
 _NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
 # An actor's hundreds of threads take calls in turn, and each would hoard memory that it frees.
-_NO_HOARDS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+_NO_HOARDS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=2"}
 # Ray has read these from variables at its import. The first leaves loopback. With the second, under
 # `uv run`, it copies the working folder, and installs the project anew from that.
 _FOR_CLUSTERS = {
