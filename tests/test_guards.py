@@ -80,8 +80,9 @@ def test_a_sandbox_that_wakes_by_itself_meets_its_limits(start):
 def test_the_modes_in_proc_cannot_be_changed(start):
     """Each gets the mode that it has, so this would do no harm."""
     change = "for path in /proc/[!0-9]*; do [ -L $path ] || chmod -v + $path; done"
-    shown = start().step(change)[0]
+    shown = (env := start()).step(change)[0]
     assert "/proc/uptime" in shown and "retained" not in shown
+    assert env.step("cat /proc/timer_list; echo $?")[0] == "0\n"  # It is masked, not refused.
 
 
 @pytest.mark.only_on("native")

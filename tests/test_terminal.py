@@ -88,6 +88,11 @@ def test_a_long_command_arrives_whatever_became_of_its_file(start, spoil):
     assert run(env, f'y={"x" * 20_000}; echo "${{#y}}"') == ("20000\n", 0)
 
 
+def test_a_long_command_leaves_no_copy(start, write_task):
+    env = start(write_task(toml='[agent]\nuser = "1234"'))
+    assert run(env, f"set -C; grep -rlD skip HUNTER2 /dev/.[!.]* #{'x' * 700}") == ("", 1)
+
+
 def test_a_long_line_arrives_whole(env):
     assert run(env, f"set -a; y={'a' * 200_000}; echo ${{#y}}; unset y; env true") == (
         "200000\n",

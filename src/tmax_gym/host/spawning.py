@@ -6,6 +6,7 @@ a busy machine is milliseconds. A call through ctypes lets go of it.
 
 import ctypes
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def _fresh_signals() -> ctypes.Array[ctypes.c_char]:
 
 
 _ATTRIBUTES = _fresh_signals()
+_under_way: set[threading.Event] = set()
 
 
 def spawn(argv: Sequence[str | Path], descriptors: Mapping[int, int]) -> int:
@@ -32,6 +34,7 @@ def spawn(argv: Sequence[str | Path], descriptors: Mapping[int, int]) -> int:
     actions, pid = ctypes.create_string_buffer(_OPAQUE_BYTES), ctypes.c_int()
     words = (ctypes.c_char_p * (len(argv) + 1))(*map(os.fsencode, argv))
     _libc.posix_spawn_file_actions_init(actions)
+    _under_way.add(returned := threading.Event())
     try:
         for its, ours in descriptors.items():
             _check(_libc.posix_spawn_file_actions_adddup2(actions, ours, its), argv)
@@ -41,8 +44,16 @@ def spawn(argv: Sequence[str | Path], descriptors: Mapping[int, int]) -> int:
         settings = actions, _ATTRIBUTES, words, (ctypes.c_char_p * 1)()
         _check(_libc.posix_spawnp(ctypes.byref(pid), words[0], *settings), argv)
     finally:
+        _under_way.remove(returned)
+        returned.set()
         _libc.posix_spawn_file_actions_destroy(actions)
     return pid.value
+
+
+def await_those_under_way() -> None:
+    """Each holds a copy of our descriptors, and a file that is open for writing cannot be run."""
+    for returned in _under_way.copy():
+        returned.wait()
 
 
 def _check(code: int, argv: Sequence[str | Path]) -> None:

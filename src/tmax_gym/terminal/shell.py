@@ -85,7 +85,7 @@ class Shell(Session):
             with suppress(
                 SandboxError
             ):  # The agent can fill that folder. The terminal still works.
-                self.sandbox.put("/dev", [File(".tmax-command", escaped + b"\n")])
+                self.sandbox.put("/dev", [File(".tmax-command", escaped + b"\n", 0o666)])
                 escaped = IN_FILE
         self._stream.send(frame(nonce, escaped), deadline, self._take)
 

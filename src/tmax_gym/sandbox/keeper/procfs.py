@@ -10,25 +10,20 @@ from pathlib import Path
 
 from tmax_gym.host import linux
 
-_READ_ONLY = linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
-
-
-def _entries_of_ours() -> list[str]:
-    """None in a user namespace, where they belong to nobody."""
-    with os.scandir("/proc") as entries:
-        shared = [entry for entry in entries if not (entry.name.isdecimal() or entry.is_symlink())]
-    return [entry.path for entry in shared] * (Path("/proc/version").stat().st_uid == 0)
-
-
-_ENTRIES = _entries_of_ours()
+# Without nodev, because a masked entry is /dev/null.
+_READ_ONLY = linux.MS_REMOUNT | linux.MS_BIND | linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NOEXEC
+_ARE_OURS = Path("/proc/version").stat().st_uid == 0  # In a user namespace they are nobody's.
 
 
 def seal(main: int) -> None:
-    def seal_each() -> None:
-        for path in _ENTRIES:
-            linux.mount(path, path, flags=linux.MS_BIND | linux.MS_REC)
-            linux.mount("", path, flags=linux.MS_REMOUNT | linux.MS_BIND | _READ_ONLY)
-
-    if _ENTRIES:
+    if _ARE_OURS:
         with suppress(FileNotFoundError, ProcessLookupError):  # It has ended already.
-            linux.among_mounts_of(main, seal_each)
+            linux.among_mounts_of(main, _seal_each)
+
+
+def _seal_each() -> None:
+    for entry in list(os.scandir("/proc")):
+        if not (entry.name.isdecimal() or entry.is_symlink()):
+            with suppress(FileNotFoundError):  # Its module has just been unloaded.
+                linux.mount(entry.path, entry.path, flags=linux.MS_BIND | linux.MS_REC)
+                linux.mount("", entry.path, flags=_READ_ONLY)

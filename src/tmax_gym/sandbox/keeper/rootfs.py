@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
-from tmax_gym.host import linux
+from tmax_gym.host import linux, spawning
 from tmax_gym.sandbox.keeper.firewall import NAME_SERVER
 from tmax_gym.sandbox.protocol import (
     MAX_COLLECTED_BYTES,
@@ -68,6 +68,7 @@ def write_files(root: Path, folder: str, files: Sequence[File]) -> None:
                 _write(parent, path.name, file)
             finally:
                 os.close(parent)
+    spawning.await_those_under_way()
 
 
 def read_plain_file(root: Path, path: str, flags: int = 0) -> bytes | None:

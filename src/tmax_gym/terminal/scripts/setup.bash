@@ -32,7 +32,10 @@ __tmax_receive() {
         "$__tmax_nonce" "$__tmax_status" "$$" "${folder//[$'\n\036\037']/?}"
     IFS=$'\036' \builtin read -rsd $'\037' -p "$frame" folder __tmax_nonce frame \
         <>/dev/pts/0 2>&0 || \builtin exit
-    [[ $frame != '\F' ]] || IFS= \builtin read -r frame </dev/.tmax-command
+    if [[ $frame == '\F' ]]; then
+        IFS= \builtin read -r frame </dev/.tmax-command
+        \builtin : >|/dev/.tmax-command  # Or a test that searches for a secret would find it here.
+    fi
     \builtin printf -v __tmax_command %b "$frame"
     \builtin export -n __tmax_command __tmax_nonce __tmax_status __tmax_running
     __tmax_running=1
