@@ -50,12 +50,12 @@ def role_of(process):
 
 
 def census():
-    """What this process and those below it hold now. Memory is resident, in MB."""
+    """What this process and those below it hold now. Memory is without mapped files."""
     everyone = family()
     roles = {p: role for p, role in each_process(lambda p: (p, role_of(p)), everyone) if role}
     memory = Counter()
-    for role, size in each_process(lambda p: (roles[p], p.memory_info().rss), roles):
-        memory[role] += size / 2**20
+    for role, size in each_process(lambda p: (roles[p], p.memory_info()), roles):
+        memory[role] += (size.rss - size.shared) / 2**20
     mounts = each_process(lambda p: Path(f"/proc/{p.pid}/mounts").read_text(), roles)
     cgroups = (top for folder in keeper_folders() for top in cgroups_of(folder))
     walked = os.walk(paths.scratch() / "sandboxes")
