@@ -47,7 +47,7 @@ def _judge(
 ) -> "Judge":
     from tmax_gym.results.judges import AgentJudge, DirectJudge
 
-    settings = {"sampling": pairs(sampling)} | given(skill=skill, style=style) | pairs(judge_arg)
+    settings = given(sampling=pairs(sampling), skill=skill, style=style) | pairs(judge_arg)
     try:
         return (AgentJudge if kind == Kind.agent else DirectJudge)(model, base_url, **settings)
     except TypeError as error:
