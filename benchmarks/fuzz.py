@@ -17,6 +17,7 @@ import tempfile
 import time
 import traceback
 from contextlib import nullcontext, suppress
+from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -164,15 +165,19 @@ def a_record(sample):
 
 
 def use_run(lines):
-    """Returns its records, unless it is refused."""
+    """Each reader gives finite figures or refuses it, and resuming loses no record."""
     run, settings = Path("run"), {"samples": 2, "options": {}}
     with folder.Run.open(run, settings, [Entry("a", "")]):
         (run / folder.EPISODES).write_bytes(lines)
+
+    def rate():
+        assert all(math.isfinite(each.mean_reward) for each in pass_rates(run).values())
+
     for use in (
         lambda: export(run, "sft", "sft.jsonl"),
         lambda: export(run, "rl", "rl.parquet"),
         lambda: json.dumps(report(run, html="a.html", csv="a.csv"), allow_nan=False),
-        lambda: all(math.isfinite(rate.mean_reward) for rate in pass_rates(run).values()) or 1 / 0,
+        rate,
     ):
         with suppress(RunError):
             use()
@@ -372,4 +377,7 @@ if __name__ == "__main__":
         sys.exit(f"{__doc__}\nThe targets: {', '.join(TARGETS)}")
     with tempfile.TemporaryDirectory(prefix="tmax-gym-fuzz-") as scratch:
         os.chdir(scratch)
-        main(*sys.argv[1:])
+        # In a child, since libFuzzer ends its process without cleaning up.
+        (child := get_context("fork").Process(target=main, args=sys.argv[1:])).start()
+        child.join()
+    sys.exit(child.exitcode)

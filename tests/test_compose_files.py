@@ -93,6 +93,11 @@ def test_variables_that_no_process_could_take(load, text, cause):
         load("services: {main: {command: $A}}", **{".env": text})
 
 
+def test_an_env_file_that_is_nested_too_deeply(load):
+    with pytest.raises(TaskError, match="nested too deeply"):
+        load("services: {main: {env_file: vars}}", vars="A=" + "${B:-" * 20_000)
+
+
 @pytest.mark.parametrize("setting", ["[KEY]", "['KEY=${KEY}']", "{KEY: $KEY}"])
 def test_a_host_variable_must_be_allowed_and_goes_only_where_it_is_put(load, monkeypatch, setting):
     text = f"services:\n  a:\n    image: a\n    environment: {setting}"

@@ -43,7 +43,9 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag in "bool", "int", "float", "timestamp":
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(
+        f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_yaml_str(node)
+    )
 
 
 def read_document(path: Path, interpolation: Interpolation) -> ComposeFile:

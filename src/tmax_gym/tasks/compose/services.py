@@ -13,6 +13,7 @@ from tmax_gym.host.platforms import image_platform
 from tmax_gym.tasks.compose.document import read_document, read_env_file
 from tmax_gym.tasks.compose.interpolation import Interpolation
 from tmax_gym.tasks.compose.schema import Attachment, ComposeFile, ServiceTable, Volume
+from tmax_gym.tasks.config import faults_of
 from tmax_gym.tasks.files import is_inside
 from tmax_gym.tasks.model import (
     MAIN,
@@ -61,7 +62,8 @@ def read_services(
     pooled = confined and not (tables[MAIN].networks or tables[MAIN].network_mode)
     reader = _Reader(path.parent, document, interpolation, main, pooled)
     try:
-        services = {name: reader.service(name, tables[name]) for name in _in_order(tables)}
+        with faults_of(path):
+            services = {name: reader.service(name, tables[name]) for name in _in_order(tables)}
     except (ValueError, OSError) as error:
         raise TaskError(f"{path}: {error}") from None
     _refuse_nested_copies(path, services.values())
