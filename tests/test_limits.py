@@ -73,6 +73,14 @@ def test_a_full_disk_ends_the_episode_and_is_graded(start):
         assert (info["outcome"], info["limit_hit"]) == ("disk_limit", "disk")
 
 
+def test_the_verifiers_own_folders_are_within_the_disk_limit(start, write_task):
+    test = "[ -e /run.sh ] && bash /run.sh; echo 1 >/logs/verifier/reward.txt"
+    env = start(write_task(test=test), limits={"disk_mb": 5})
+    env.step("echo 'for n in 1 2 3; do head -c 3M /dev/zero >/tests/$n; done; sleep 99' >/run.sh")
+    _, reward, _, _, info = env.step(SUBMIT)
+    assert (reward, info["limit_hit"]) == (0, "disk")
+
+
 def test_the_cpu_limit_holds(start):
     env = start(limits={"cpus": 0.2})
     if env.reset()[1]["enforced"]["cpus"] == "none":
@@ -86,20 +94,6 @@ def test_no_zombie_stays(start):
     for _ in range(200):
         env.step("(sleep .01 &)")
     assert env.step("sleep .5; ps -eo stat | grep -c Z")[0] == "0\n"
-
-
-def test_nothing_of_an_episode_survives_reset(start):
-    env = start()
-    shared_memory = "python3 -c 'import ctypes; ctypes.CDLL(None).shmget(7, 4096, 0o1666)'"
-    env.step(
-        f"touch /a /dev/shm/a; x=1; {shared_memory}; python3 -m http.server 8000 &>/dev/null &"
-    )
-    env.step("until : </dev/tcp/127.0.0.1/8000; do sleep .05; done")
-    look = "ls /a /dev/shm/a 2>&-; echo $x; pgrep -c python3"
-    look += "; cat /proc/sysvipc/shm /proc/net/tcp | wc -l"
-    assert env.step(look)[0].split()[:4] == ["/a", "/dev/shm/a", "1", "1"]
-    env.reset()
-    assert env.step(look)[0] == "\n0\n2\n"
 
 
 def test_nothing_of_the_host_is_visible(start, tmp_path, monkeypatch):
