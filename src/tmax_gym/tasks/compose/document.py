@@ -16,6 +16,7 @@ from tmax_gym.tasks.compose.schema import MAX_BYTES, ComposeFile
 from tmax_gym.tasks.config import faults_of, read_text
 
 _MAX_VALUES = 100_000  # With aliases, a small file can stand for billions.
+_TAGS_OF_TEXT = ":bool", ":int", ":float", ":timestamp"
 
 
 class _Loader(yaml.SafeLoader):
@@ -24,6 +25,11 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         start: [(tag, pattern) for tag, pattern in rules if tag.endswith((":null", ":merge"))]
         for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
+        tag: yaml.SafeLoader.construct_yaml_str if str(tag).endswith(_TAGS_OF_TEXT) else construct
+        for tag, construct in yaml.SafeLoader.yaml_constructors.items()
     }
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -40,12 +46,6 @@ class _Loader(yaml.SafeLoader):
         super().flatten_mapping(node)
         if len(node.value) > _MAX_VALUES:
             raise ValueError(f"it has more than {_MAX_VALUES:,} values")
-
-
-for _tag in "bool", "int", "float", "timestamp":
-    _Loader.add_constructor(
-        f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_yaml_str(node)
-    )
 
 
 def read_document(path: Path, interpolation: Interpolation) -> ComposeFile:
