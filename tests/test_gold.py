@@ -338,6 +338,8 @@ UPLOADED = [
     "cp ${FOLDER:-/solution}/solve.sh /done",
     "set -e; cat >/done <<EOF\nno end",
     "set -e; touch /done \\",
+    "set -e\ntouch /done\nif then",
+    "touch /done; exit\nThat's all.",
     "shopt -s extglob\nset -e; cp /etc/@(group) /done",
     "#!/bin/bash -el\ntouch /done; false\nrm /done",
     "return\ntouch /done",

@@ -261,6 +261,11 @@ def test_a_cut_between_reads_changes_nothing(text, cut):
     assert draw(data[:cut], data[cut:]) == draw(data)
 
 
+def test_modes_that_would_redraw_the_whole_screen_are_ignored():
+    flashes = b"\x1b[?5h\x1b[?5l\x1b[96h" * 2000
+    assert draw(b"x" * 6000 + flashes) == draw(b"x" * 6000)
+
+
 def test_no_key_is_held_back_or_detaches_the_terminal(start):
     env = start(keystrokes=True)
     env.step('{"keystrokes": "stty raw; head -c3 | od -An -tx1; stty sane\\n", "duration": 9}')

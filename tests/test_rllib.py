@@ -150,6 +150,13 @@ def test_only_the_catalogues_tasks_that_are_drawn_reach_the_runner(remotely, tas
     assert len(list(home.glob(f"packs/{added[0].pack}/tasks/*"))) < 15
 
 
+def test_the_driver_decides_whether_proved_leaks_are_drawn(remotely, tasks):
+    files = task_sets.task("leaky", "[metadata]\nproved_leak = true")
+    source = str(task_sets.saved(tasks / "leaky.tar.gz", task_sets.tar(files)))
+    episodes = remotely(TASK_SET, tasks=source, where="proved_leak=*", menu=[SOLVE])
+    assert task_ids(episodes) == ["leaky"]
+
+
 def test_a_task_set_from_a_relative_path(remotely, tasks, monkeypatch):
     task_sets.write(tasks / "near", task_sets.task("a") | task_sets.task("b"))
     monkeypatch.chdir(tasks)

@@ -14,13 +14,14 @@ from tmax_gym.envs.options import MAX_TEXT_CHARS, parse_options
 from tmax_gym.envs.spaces import AnyText
 from tmax_gym.envs.stage import Around, Stage, TaskReference, load
 from tmax_gym.envs.transcript import Transcript
-from tmax_gym.sandbox.protocol import Change
+from tmax_gym.sandbox.protocol import Change, Process
 from tmax_gym.tasks import variables
 from tmax_gym.tasks.files import File, read_script_folder
 from tmax_gym.tasks.model import Task
 from tmax_gym.tasks.solutions import as_commands
 
 _SOLUTION_FOLDER = "/solution"
+_parsed: set[int] = set()  # The hashes of solutions, so that each costs a process only once.
 
 
 def check_action(action: object) -> None:
@@ -68,7 +69,7 @@ class BaseEnv(gym.Env[str, str]):
         """The action that solves the task: its solution's own commands, where those suffice."""
         files = read_script_folder(self.task.solution_script)
         may_send = self.options.mode == "commands" and not self.task.solution.env
-        commands = as_commands(files, MAX_TEXT_CHARS) if may_send else None
+        commands = as_commands(files, MAX_TEXT_CHARS, self._parses) if may_send else None
         return self.upload_solution(files) if commands is None else commands
 
     def upload_solution(self, files: Sequence[File] = ()) -> str:
@@ -106,6 +107,12 @@ class BaseEnv(gym.Env[str, str]):
         self.task = stage.task()
         self._transcript.begin(instruction)
         return instruction, info
+
+    def _parses(self, commands: str) -> bool:
+        check, key = Process(["bash", "-nc", commands]), hash(commands)
+        if key not in _parsed and self._running_episode().sandbox.run(check, 30).exit_code == 0:
+            _parsed.add(key)
+        return key in _parsed
 
     def _running_episode(self) -> Episode:
         if self._episode is None:

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tmax_gym.envs.registration import Sources, find_tasks, sound_tasks
@@ -19,6 +20,7 @@ class Selection:
     urn: Urn
     found: list[Entry]
     last_asked: float = 0
+    locate: Callable[[Entry], Entry] = lambda entry: entry  # With its files on this machine.
 
 
 _made: weakref.WeakValueDictionary[str, Selection] = weakref.WeakValueDictionary()

@@ -7,7 +7,7 @@ from typing import Any
 from tmax_gym.envs.dealer import Dealer
 from tmax_gym.envs.env import BaseEnv
 from tmax_gym.envs.registration import Sources
-from tmax_gym.envs.selection import shared_selection
+from tmax_gym.envs.selection import Selection, shared_selection
 from tmax_gym.envs.stage import Stage, load
 from tmax_gym.errors import TaskError
 from tmax_gym.tasks.entries import NAMESPACE
@@ -20,7 +20,7 @@ class TaskSetEnv(BaseEnv):
 
     def __init__(
         self,
-        tasks: Sources = None,
+        tasks: Sources | Selection = None,
         where: Where = None,
         weights: Weights = None,
         shard: Sequence[int] = (0, 1),
@@ -29,7 +29,9 @@ class TaskSetEnv(BaseEnv):
         **options: Any,
     ) -> None:
         super().__init__(render_mode, options)
-        self._selection = shared_selection(tasks, where, weights)
+        self._selection = (
+            tasks if isinstance(tasks, Selection) else shared_selection(tasks, where, weights)
+        )
         self._dealer = Dealer(self._selection.urn, shard, repeat)
         self.broken = self._dealer.broken
         self._stages: dict[str, Stage] = {}
@@ -79,8 +81,9 @@ class TaskSetEnv(BaseEnv):
 
     def _stage(self, task_id: str) -> Stage:
         if task_id not in self._stages:
-            task = partial(load, self._selection.entries[task_id], self.options)
-            self._stages[task_id] = Stage(task, self.options)
+            entry = partial(self._selection.locate, self._selection.entries[task_id])
+            options = self.options  # A stage must not hold on to the env.
+            self._stages[task_id] = Stage(lambda: load(entry(), options), options)
         return self._stages[task_id]
 
     def _keep_only(self, *task_ids: str) -> None:

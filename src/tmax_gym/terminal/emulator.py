@@ -12,7 +12,9 @@ from pyte.screens import Margins
 from tmax_gym.sandbox.protocol import TERMINAL_COLUMNS, TERMINAL_ROWS
 
 ALTERNATE_MODES = {47, 1047, 1049}
-_APPLICATION_ARROWS, _NARROW = 1, 3
+_APPLICATION_ARROWS = 1
+# Also as pyte keeps them. For reverse video it would rewrite every cell, which takes milliseconds.
+_NARROW, _REVERSE = {3, 3 << 5}, {5, 5 << 5}
 _LONGEST_CELL = 8
 # Queries whose answer never changes, answered as by tmux.
 FIXED_ANSWERS = {
@@ -82,14 +84,14 @@ class Emulator(pyte.Screen):
         if kwargs.get("private") and ALTERNATE_MODES & set(modes) and not self._primary:
             self._primary = dict(self.buffer), copy.copy(self.cursor)
             self.buffer.clear()
-        super().set_mode(*(mode for mode in modes if mode != _NARROW), **kwargs)
+        super().set_mode(*(mode for mode in modes if mode not in _NARROW | _REVERSE), **kwargs)
 
     def reset_mode(self, *modes: int, **kwargs: Any) -> None:
         if kwargs.get("private") and ALTERNATE_MODES & set(modes) and self._primary:
             (lines, self.cursor), self._primary = self._primary, None
             self.buffer.clear()
             self.buffer.update(lines)
-        super().reset_mode(*modes, **kwargs)
+        super().reset_mode(*(mode for mode in modes if mode not in _REVERSE), **kwargs)
 
     def save_cursor(self) -> None:
         self.savepoints.clear()  # A terminal has one, and can go back to it many times.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tmax_gym.envs import specs
 from tmax_gym.envs.registration import Sources, find_tasks, sound_tasks
+from tmax_gym.envs.selection import Selection, shared_selection
 from tmax_gym.errors import SandboxError
 from tmax_gym.host import paths
 from tmax_gym.rollout.parcels import Contents, Parcel
 from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.filters import Where
+from tmax_gym.tasks.sampling import Weights
 
 # What this process has opened: the actor, which lives as long as its handle, and its arguments.
 # By name and node: after `ray.shutdown`, another local Ray gives out the same job id again.
@@ -29,8 +32,11 @@ class _Desk:
         for entry in registered:
             specs.register(entry.id, entry)
 
-    def find(self, tasks: Sources, where: Where) -> list[Entry]:
-        return sound_tasks(find_tasks(tasks, where))
+    def find(self, env_id: str) -> Entry:
+        return sound_tasks(find_tasks(env_id))[0]
+
+    def select(self, tasks: Sources, where: Where, weights: Weights) -> Selection:
+        return shared_selection(tasks, where, weights)
 
     def label(self, entry: Entry) -> tuple[Parcel, str]:
         return Parcel.of(entry), _this_node()
@@ -72,14 +78,20 @@ def is_needed() -> bool:
     return True
 
 
-def find(tasks: Sources, where: Where = None) -> list[Entry]:
-    """The sound ones of what `find_tasks` gives in the driver. Their files stay there."""
-    entries: list[Entry] = _ask("find", tasks, where)
-    return entries
+def find(env_id: str) -> Entry:
+    """As in the driver. Its files stay there."""
+    entry: Entry = _ask("find", env_id)
+    return entry
+
+
+def select(tasks: Sources, where: Where, weights: Weights) -> Selection:
+    """As in the driver, whose node alone has the audit's verdicts. Files come as they are drawn."""
+    selection: Selection = _ask("select", tasks, where, weights)
+    return replace(selection, locate=fetch)
 
 
 def fetch(entry: Entry) -> Entry:
-    """One that `find` gave, with its files on this node."""
+    """One of the driver's, with its files on this node."""
     label: tuple[Parcel, str] = _ask("label", entry)
     parcel, node = label
     return parcel.find(node == _this_node()) or parcel.unpack(_ask("contents", parcel))

@@ -10,7 +10,6 @@ from ray.rllib.algorithms import AlgorithmConfig
 
 from tmax_gym.envs import specs
 from tmax_gym.envs.env import TerminalEnv
-from tmax_gym.envs.stage import Stage, load
 from tmax_gym.envs.task_set import TaskSetEnv
 from tmax_gym.integrations.rllib import desk
 from tmax_gym.integrations.rllib.vector import ThreadedVectorEnv
@@ -19,16 +18,6 @@ from tmax_gym.wrappers import CommandMenu, FlagErrors, HashedText
 
 Env = gym.Env[Any, Any]
 _MODULE = "tmax_gym:"  # Gymnasium's form for a process that has not imported us.
-
-
-class _FetchingTaskSetEnv(TaskSetEnv):
-    """Asks for a task's files when it prepares the task, which is during the episode before."""
-
-    def _stage(self, task_id: str) -> Stage:
-        if task_id not in self._stages:
-            entry, options = self._selection.entries[task_id], self.options
-            self._stages[task_id] = Stage(lambda: load(desk.fetch(entry), options), options)
-        return self._stages[task_id]
 
 
 def is_ours(env: object) -> bool:
@@ -53,10 +42,9 @@ def _maker(env_id: str, options: dict[str, Any]) -> Callable[[], Env]:
     if not desk.is_needed():
         return partial(gym.make, env_id, **options)
     if env_id != specs.TASK_SET_ID:
-        return partial(TerminalEnv, desk.fetch(desk.find(env_id)[0]), **options)
-    entries = desk.find(options.pop("tasks", None), options.pop("where", None))
-    ids = [specs.register(entry.id, entry) for entry in entries]
-    return partial(_FetchingTaskSetEnv, ids, **options)
+        return partial(TerminalEnv, desk.fetch(desk.find(env_id)), **options)
+    selection = desk.select(*(options.pop(name, None) for name in ("tasks", "where", "weights")))
+    return partial(TaskSetEnv, selection, **options)
 
 
 def _fit_to_module(env: Env, config: AlgorithmConfig) -> Env:
