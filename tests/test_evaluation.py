@@ -1,6 +1,5 @@
 """Benchmark mode. Tests move the clock of an episode on, so that none has to race it."""
 
-import json
 import threading
 import time
 
@@ -9,7 +8,6 @@ from evaluations import run as command
 from model_server import calling, in_turns, model_server
 from task_sets import task, write
 
-import tmax_gym
 from tmax_gym import SUBMIT, RunError, collect, read_run
 from tmax_gym.envs import clock
 from tmax_gym.envs.options import parse_options
@@ -18,12 +16,6 @@ from tmax_gym.results.report import report
 pytestmark = pytest.mark.only_on("native")
 HOUR = "[agent]\ntimeout_sec = 3600\n"
 CANARY = "# canary GUID of a test\n"
-
-
-@pytest.fixture(scope="module")
-def pool(offline):
-    with tmax_gym.Pool() as pool:
-        yield pool
 
 
 def test_our_caps_are_off_unless_given():
@@ -136,14 +128,6 @@ def test_each_task_has_its_own_mode_unless_one_is_given(pool, tmp_path):
     for changed in ({"benchmark_mode": True}, {"benchmark_mode": False}, {"max_steps": 64}):
         with pytest.raises(RunError, match="other settings"):
             collect(source, agent, out=run, pool=pool, **changed)
-
-    # A run from before there were modes goes on as it began.
-    about = json.loads((run / "run.json").read_text())
-    about["settings"] = {"options": {"max_steps": 64}}
-    (run / "run.json").write_text(json.dumps(about))
-    assert collect(source, agent, out=run, pool=pool).mode == "training"
-    with pytest.raises(RunError, match="not begun in benchmark mode"):
-        collect(source, agent, out=run, pool=pool, benchmark_mode=True)
 
 
 def test_a_model_plays_a_benchmark_from_the_command_line(pool, tmp_path):

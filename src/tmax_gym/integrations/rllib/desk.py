@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tmax_gym.envs import specs
 from tmax_gym.envs.registration import Sources, find_tasks, sound_tasks
+from tmax_gym.envs.selection import Selection, shared_selection
 from tmax_gym.errors import SandboxError
 from tmax_gym.host import paths
 from tmax_gym.rollout.parcels import Contents, Parcel
 from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.filters import Where
+from tmax_gym.tasks.sampling import Weights
 
 # What this process has opened: the actor, which lives as long as its handle, and its arguments.
-_opened: dict[str, tuple[Any, object]] = {}
+# By name and node: after `ray.shutdown`, another local Ray gives out the same job id again.
+_opened: dict[tuple[str, str], tuple[Any, object]] = {}
 
 
 class _Desk:
@@ -28,8 +32,11 @@ class _Desk:
         for entry in registered:
             specs.register(entry.id, entry)
 
-    def find(self, tasks: Sources, where: Where) -> list[Entry]:
-        return sound_tasks(find_tasks(tasks, where))
+    def find(self, env_id: str) -> Entry:
+        return sound_tasks(find_tasks(env_id))[0]
+
+    def select(self, tasks: Sources, where: Where, weights: Weights) -> Selection:
+        return shared_selection(tasks, where, weights)
 
     def label(self, entry: Entry) -> tuple[Parcel, str]:
         return Parcel.of(entry), _this_node()
@@ -43,7 +50,7 @@ def open_desk() -> None:
     given = (getattr(spec, "given", None) for spec in gym.registry.values())
     registered = [entry for entry in given if entry and specs.own_entry(entry.id)]
     view = (home := str(paths.home_path())), (folder := str(Path.cwd())), registered
-    if earlier := _opened.get(_name()):
+    if earlier := _opened.get(key := (_name(), _this_node())):
         if earlier[1] == view:
             return
         ray.kill(earlier[0])
@@ -57,12 +64,12 @@ def open_desk() -> None:
         scheduling_strategy=here,
         runtime_env={"env_vars": {"TMAX_GYM_HOME": home}},
     )
-    _opened[_name()] = desk.remote(folder, registered), view
+    _opened[key] = desk.remote(folder, registered), view
 
 
 def is_needed() -> bool:
     """Not in the driver. Nor is there a desk where a checkpoint was loaded without `configure`."""
-    if not ray.is_initialized() or _name() in _opened:
+    if not ray.is_initialized() or (_name(), _this_node()) in _opened:
         return False
     try:
         ray.get_actor(_name())
@@ -71,14 +78,20 @@ def is_needed() -> bool:
     return True
 
 
-def find(tasks: Sources, where: Where = None) -> list[Entry]:
-    """The sound ones of what `find_tasks` gives in the driver. Their files stay there."""
-    entries: list[Entry] = _ask("find", tasks, where)
-    return entries
+def find(env_id: str) -> Entry:
+    """As in the driver. Its files stay there."""
+    entry: Entry = _ask("find", env_id)
+    return entry
+
+
+def select(tasks: Sources, where: Where, weights: Weights) -> Selection:
+    """As in the driver, whose node alone has the audit's verdicts. Files come as they are drawn."""
+    selection: Selection = _ask("select", tasks, where, weights)
+    return replace(selection, locate=fetch)
 
 
 def fetch(entry: Entry) -> Entry:
-    """One that `find` gave, with its files on this node."""
+    """One of the driver's, with its files on this node."""
     label: tuple[Parcel, str] = _ask("label", entry)
     parcel, node = label
     return parcel.find(node == _this_node()) or parcel.unpack(_ask("contents", parcel))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tmax_gym.errors import TaskError
 from tmax_gym.host import linux
-from tmax_gym.sandbox.keeper import oci, rootfs, waiting
+from tmax_gym.sandbox.keeper import oci, procfs, rootfs, waiting
 from tmax_gym.sandbox.keeper.accounts import Accounts
 from tmax_gym.sandbox.keeper.blanks import Blank
 from tmax_gym.sandbox.keeper.changes import find_changes
@@ -90,6 +90,7 @@ class Container:
         with ExitStack() as cleanup:
             blanks = self._blanks(private.blanks, cleanup)
             mounts = self._private_mounts(private, blanks)
+            cleanup.enter_context(self._meter.lending([mounts[place] for place in private.folders]))
             limiter.allow_processes(limit + SPARE_PROCESSES)
             attached = [(ours, place, place in private.sealed) for place, ours in mounts.items()]
             result = self._joiner.run(settings, attached, timeout)
@@ -190,11 +191,13 @@ class Container:
 
     def _look_after(self, started: Started) -> Mapping[LimitName, Enforcement]:
         site, limiter = self._site, started.limiter
+        if not self._spec.host_access.privileged:
+            procfs.seal(started.main.pid)
         limiter.started(started.main.pid)
         if self._group:
             self._group.first_member = self._group.first_member or started.main
         written = [*started.written, *self._volumes]
-        meter = Meter(self._spec.limits, limiter, written, site)
+        self._meter = meter = Meter(self._spec.limits, limiter, written, site)
         self._watch = Watch(started.main, meter, self._network, self._channel)
         self._joiner = Joiner(site, self._watch, limiter, self._folder / "joined")
         self._cleanup.callback(self._joiner.close)

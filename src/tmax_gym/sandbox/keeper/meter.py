@@ -1,11 +1,11 @@
 """Samples one sandbox's memory and disk, keeps the peaks, and enforces the disk limit."""
 
-import shutil
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tmax_gym.host.room import NEARLY_FULL, free_bytes
 from tmax_gym.sandbox.keeper import disk, processes
 from tmax_gym.sandbox.keeper.dozing import IDLE_SECONDS
 from tmax_gym.sandbox.keeper.limiter import Limiter, Reading
@@ -18,7 +18,7 @@ _BUSY_SECONDS, _DISK_SECONDS = 0.05, 0.25
 _DISK_TIME_SHARE = 0.1  # Of one core, however many files the sandbox has made.
 _MB = 1 << 20
 _GRADING_ROOM = 256 * _MB  # What the verifier may still write once the disk limit is hit.
-_NEARLY_FULL, _LEAST_GREED = 16 * _MB, 1024 * _MB
+_LEAST_GREED = 1024 * _MB
 
 
 class Meter:
@@ -27,6 +27,8 @@ class Meter:
     ) -> None:
         self._limits, self._limiter = limits, limiter
         self._folders, self._site = folders, site
+        self._lent: Sequence[Path] = ()
+        self._lent_bytes = 0
         site.reserve.renew()
         # A sandbox that takes this much of a disk that fills up has itself to blame.
         self._greedy = max(self._room() / 2, _LEAST_GREED)
@@ -49,6 +51,7 @@ class Meter:
         self.starvation.sample(roots, self.is_busy)
         if self.is_busy:
             self._read_memory(roots)
+            self.notice_full_disk(roots)
             self._disk_is_stale = True
         if self._disk_is_stale:
             self._read_disk(roots, max(_DISK_SECONDS, self._disk_cost / _DISK_TIME_SHARE))
@@ -77,6 +80,15 @@ class Meter:
             starved_seconds=self.starvation.seconds,
         )
 
+    @contextmanager
+    def lending(self, folders: Sequence[Path]) -> Iterator[None]:
+        """Meanwhile, what is added to these folders counts as written too."""
+        self._lent, self._lent_bytes = folders, self._size(folders)
+        try:
+            yield
+        finally:
+            self._lent, self._lent_bytes = (), 0
+
     def explains_kill(self, when: float) -> bool:
         """Whether a limit may be what sent SIGKILL to the main process at that time."""
         self._read_memory([])
@@ -84,12 +96,12 @@ class Meter:
 
     def notice_full_disk(self, roots: Sequence[int]) -> None:
         """Cheap, unless it is."""
-        if not (self._disk_kills or self.fault) and self._room() < _NEARLY_FULL:
+        if not (self._disk_kills or self.fault) and self._room() < NEARLY_FULL:
             self._read_disk(roots, 0)
 
     def _room(self) -> float:
         with suppress(IndexError, OSError):  # An engine removes the folder when the sandbox ends.
-            return shutil.disk_usage(self._folders[0]).free
+            return free_bytes(self._folders[0])
         return float("inf")
 
     def _read_memory(self, roots: Sequence[int]) -> None:
@@ -108,7 +120,7 @@ class Meter:
         # Open files first: one that is deleted in between is then missed once, not counted twice.
         used = disk.in_deleted_files(processes.family(roots)) + self._in_files()
         self._peak_disk = max(self._peak_disk, used)
-        is_full = not self._disk_kills and self._room() < _NEARLY_FULL
+        is_full = not self._disk_kills and self._room() < NEARLY_FULL
         if used >= self._disk_ceiling or (is_full and used >= self._greedy):
             self._disk_kills += 1
             self._disk_ceiling = used + _GRADING_ROOM
@@ -121,7 +133,10 @@ class Meter:
         self._disk_cost = self._disk_read_at - started
 
     def _in_files(self) -> int:
-        if (size := disk.in_few_files(self._folders)) is not None:
+        return self._size(self._folders) + max(0, self._size(self._lent) - self._lent_bytes)
+
+    def _size(self, folders: Sequence[Path]) -> int:
+        if (size := disk.in_few_files(folders)) is not None:
             return size
-        rows = self._site.children.output(["du", "-sxk0", "--", *self._folders]).split(b"\0")
+        rows = self._site.children.output(["du", "-sxk0", "--", *folders]).split(b"\0")
         return sum(int(row.split()[0]) * 1024 for row in rows if row)
