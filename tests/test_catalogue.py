@@ -164,6 +164,11 @@ def test_a_home_that_cannot_be_written_is_named(tmp_path):
     assert "locks" in cli("tasks", "add", "starter", code=1, TMAX_GYM_HOME=str(tmp_path))
 
 
+def test_a_column_that_is_no_strict_json_is_kept(tmp_path):
+    add_tasks(write(tmp_path, task("a", "[metadata]\nrate = inf") | task("b")))
+    assert ids("rate>1") == ["a"]
+
+
 def test_importing_makes_no_folder(tmp_path, python):
     env = os.environ | {"TMAX_GYM_HOME": str(tmp_path / "home")}
     assert python(MAKE, "hello-world", env=env).stdout.read() and not list(tmp_path.iterdir())

@@ -101,7 +101,7 @@ class Pack:
             self._run("INSERT INTO notes VALUES (?)", [note])
 
     def listing(self) -> tuple[list[Entry], list[str]]:
-        entries = Entry.all_from_json(text for (text,) in self._run("SELECT entry FROM tasks"))
+        entries = Entry.all_from_json([text for (text,) in self._run("SELECT entry FROM tasks")])
         return entries, [note for (note,) in self._run("SELECT note FROM notes")]
 
     def _store(self, data: bytes) -> bytes:
