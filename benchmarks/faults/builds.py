@@ -1,14 +1,20 @@
 """Builds whose scripts go on after an error, and builds that take too much."""
 
 import os
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from machine import PAID, expect, recovers, shell
+from machine import expect, recovers, shell
 from support import copy_images, wait_until
 
 HUNGRY = "x=$(printf %150000000s); read -t 2 -u 9 9<> <(:); : >/made"
+RESETS = """import sys, gymnasium, tmax_gym
+for folder in sys.argv[1:]:
+    with gymnasium.make(tmax_gym.register_tasks(folder)[0]) as env:
+        env.reset()
+print("all played")"""
 
 
 def losing_a_download(machine):
@@ -58,7 +64,7 @@ def over_its_memory(machine):
 def sizes_that_vary(machine):
     """Every twelfth image is far larger than the others."""
     budget, peak, done = 150, 0, threading.Event()
-    steps = [f"RUN printf %{2 if n % 12 else 25}000000s >/a" for n in range(7, 55)]
+    steps = [f"RUN printf %{4 if n % 12 else 18}000000s >/a" for n in range(12, 49)]
     base = machine.image()
     folders = [machine.task(base, step) for step in steps]
 
@@ -66,18 +72,20 @@ def sizes_that_vary(machine):
         nonlocal peak
         while not done.wait(0.1):
             blocks = {}
-            for path in (machine.work / "tmax-gym-0").glob("images-*/**/*"):
-                with suppress(OSError):
-                    blocks[path.lstat().st_ino] = path.lstat().st_blocks
+            for folder, _, files in os.walk(machine.work / "tmax-gym-0/images-root"):
+                for name in (".", *files):
+                    with suppress(OSError):
+                        status = os.lstat(f"{folder}/{name}")
+                        blocks[status.st_ino] = status.st_blocks
             peak = max(peak, sum(blocks.values()) >> 11)
 
     threading.Thread(target=sample, daemon=True).start()
     try:
-        for folder in folders:
-            expect(machine.play(folder, TMAX_GYM_IMAGE_BUDGET=f"{budget}m"), PAID)
+        script = sys.executable, "-c", RESETS, *folders
+        expect(machine.start(*script, TMAX_GYM_IMAGE_BUDGET=f"{budget}m").result(), "all played")
     finally:
         done.set()
-    assert peak <= budget, peak
+    assert 0.6 * budget < peak <= budget, peak
     return f"The images took at most {peak} of {budget} MB"
 
 

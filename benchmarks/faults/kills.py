@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 from machine import PAID, SOLVE, expect, find, recovers
-from support import running, wait_until
+from support import descendants_named, running, wait_until
 from task_sets import task, write
 
 from tmax_gym import read_run
@@ -146,12 +146,15 @@ def processes():
 
 def writing_the_run(machine):
     run, folder = machine.work / "run", machine.task()
-    arguments = "rollout", folder, "--agent=oracle", "-k60", f"--out={run}", "--backend=native"
+    arguments = "rollout", folder, "--agent=oracle", "-k60", f"--out={run}"
     for least in (5, 25):
         driver = machine.start_cli(*arguments)
         wait_until(lambda: count_lines(run / "episodes.jsonl") >= least, 200)  # noqa: B023
         family = psutil.Process(driver.pid).children(recursive=True)
+        agents = descendants_named("Agent", driver.pid)  # Ray's two take minutes to give up.
         driver.kill()
+        for agent in agents:
+            agent.kill()
         wait_until(lambda: not running(family), 120)  # noqa: B023
     machine.cli(*arguments)
     assert sorted((r["sample"], r["reward"]) for r in read_run(run)) == [(n, 1) for n in range(60)]
