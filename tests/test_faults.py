@@ -59,6 +59,7 @@ def test_a_mishap_is_seen_in_a_log(log, monkeypatch):
         "  Downloading a.whl (503 kB)\nERROR: No matching distribution found for sqlite3",
         "Get:429 http://a.test/ gcc\nE: Failed to fetch http://a.test/gcc.deb  404  Not Found",
         "curl: (7) Failed to connect to localhost port 8080: Connection refused",
+        "urllib.error.URLError: <urlopen error [Errno 111] Connection refused>",
         "+ echo No space left on device",
         "setup.sh: line 3:    7 Killed                  ./server",
     ],

@@ -41,7 +41,8 @@ _PASSING_CAUSE = re.compile(
     r"|(error|status|code):? E?(429|50[234])\b|EAI_AGAIN|ENOTFOUND|ETIMEDOUT|ECONNRE(SET|FUSED)",
     re.IGNORECASE,
 )
-_OWN_SERVER = re.compile(r"localhost|\b127\.0\.0\.1|\b0\.0\.0\.0")
+# Scripts poll the servers that they start. urllib does not say which host has refused it.
+_OWN_SERVER = re.compile(r"localhost|\b127\.0\.0\.1|\b0\.0\.0\.0|urlopen error \[Errno 111")
 _NO_SPACE = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
 _KILLED = re.compile(r"\bKilled\b|SIGKILL|signal: killed")
 
