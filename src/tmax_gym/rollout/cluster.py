@@ -3,12 +3,13 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tmax_gym.errors import SandboxError
 from tmax_gym.host import paths
@@ -20,6 +21,16 @@ _QUIET = {
 }
 # Ray's default of 15 would pass to the sandboxes, which a busy trainer would then starve.
 _PRIORITY = {"RAY_worker_niceness": "0"}
+# It would start a Python for each CPU, which has not our variables and so is never used.
+_NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
+# An actor's hundreds of threads take calls in turn, and each would hoard memory that it frees.
+_NO_HOARDS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+# Ray has read these from variables at its import. The first leaves loopback. With the second, under
+# `uv run`, it copies the working folder, and installs the project anew from that.
+_FOR_CLUSTERS = {
+    name: getattr(ray_constants, name)
+    for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+}
 _SETTINGS = {"logging_level": logging.ERROR}
 
 
@@ -31,19 +42,20 @@ def connect(address: str | None = None, **local_settings: Any) -> bool:
     if ray.is_initialized():
         return False
     address = address or os.environ.get("RAY_ADDRESS") or "local"
+    for name, as_imported in _FOR_CLUSTERS.items():
+        setattr(ray_constants, name, as_imported and address != "local")
     if address != "local":
         try:
             ray.init(address, **_SETTINGS)  # type: ignore[arg-type]
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, RuntimeError) as error:  # The last: other versions.
             raise SandboxError(f"cannot join the Ray cluster at {address}: {error}") from None
         return True
-    ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the variable when Ray was imported.
     theirs = local_settings.pop("runtime_env", None) or {}
     quiet = quiet_variables()
     # Workers get the real HOME back, and so must be told where Ray has put its token.
     token = os.environ.get("RAY_AUTH_TOKEN_PATH") or f"{quiet['HOME']}/.ray/auth_token"
     variables = {"HOME": str(Path.home()), "RAY_AUTH_TOKEN_PATH": token}
-    with _variables(quiet | _PRIORITY):
+    with _variables(quiet | _PRIORITY | _NO_IDLE_WORKERS):
         try:
             ray.init(
                 address,
@@ -53,6 +65,27 @@ def connect(address: str | None = None, **local_settings: Any) -> bool:
         except Exception as error:  # It raises a bare one if a busy machine is too slow.
             raise SandboxError(f"cannot start a local Ray: {error}") from error
     return True
+
+
+def actor_on(node_id: str, actor: type, **options: Any) -> Any:
+    """The class, ready for `.remote()`, as every actor of ours runs on any cluster."""
+    return ray.remote(actor).options(
+        num_cpus=0,  # Sandboxes mostly wait, and use what a trainer leaves idle.
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
+        runtime_env={"env_vars": _PRIORITY | _NO_HOARDS},
+        # Ray would keep the last 100,000 calls for its dashboard, in place of a trainer's own.
+        enable_task_events=False,
+        **options,
+    )
+
+
+def outlast_sandboxes() -> None:
+    """In an actor. Ray makes its workers the first that the kernel kills for memory, and a keeper
+    and each sandbox's PID 1 would inherit that. An agent's processes must go before them all.
+    """
+    with suppress(OSError):
+        raylets = Path(f"/proc/{os.getppid()}/oom_score_adj").read_text()
+        Path("/proc/self/oom_score_adj").write_text(raylets)
 
 
 def quiet_variables() -> dict[str, str]:

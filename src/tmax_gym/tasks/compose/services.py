@@ -13,6 +13,7 @@ from tmax_gym.host.platforms import image_platform
 from tmax_gym.tasks.compose.document import read_document, read_env_file
 from tmax_gym.tasks.compose.interpolation import Interpolation
 from tmax_gym.tasks.compose.schema import Attachment, ComposeFile, ServiceTable, Volume
+from tmax_gym.tasks.config import faults_of
 from tmax_gym.tasks.files import is_inside
 from tmax_gym.tasks.model import (
     MAIN,
@@ -61,8 +62,9 @@ def read_services(
     pooled = confined and not (tables[MAIN].networks or tables[MAIN].network_mode)
     reader = _Reader(path.parent, document, interpolation, main, pooled)
     try:
-        services = {name: reader.service(name, tables[name]) for name in _in_order(tables)}
-    except ValueError as error:
+        with faults_of(path):
+            services = {name: reader.service(name, tables[name]) for name in _in_order(tables)}
+    except (ValueError, OSError) as error:
         raise TaskError(f"{path}: {error}") from None
     _refuse_nested_copies(path, services.values())
     names = {mount.name for service in services.values() for mount in service.mounts}
@@ -115,7 +117,7 @@ def _in_order(tables: Mapping[str, ServiceTable]) -> list[str]:
 
 @dataclass(frozen=True)
 class _Reader:
-    """Its methods raise ValueError."""
+    """Its methods raise ValueError or OSError."""
 
     folder: Path
     document: ComposeFile
@@ -124,8 +126,8 @@ class _Reader:
     pooled: bool
 
     def service(self, name: str, table: ServiceTable) -> Service:
-        outside = [volume for volume in table.volumes if self._is_on_host(volume)]
-        mounts = [self._mount(name, volume) for volume in table.volumes if volume not in outside]
+        outside = list(filter(self._is_on_host, table.volumes))
+        mounts = [self._mount(name, v) for v in table.volumes if not self._is_on_host(v)]
         mounts = [mount for mount in mounts if name != MAIN or mount.name != mount.target]
         service = Service(
             name=name,
