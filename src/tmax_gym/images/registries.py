@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import tomli_w
+
 from tmax_gym.errors import SandboxError
 from tmax_gym.images.logins import HUB, config_folder, find_login
 
@@ -57,12 +59,12 @@ class Registries:
 
     def settings(self) -> str:
         """As a registries.conf."""
-        return (
-            f'unqualified-search-registries = ["{HUB}"]\n'
-            f"credential-helpers = {_toml(self._helpers)}\n"
-        ) + "".join(
-            "[[registry]]\n" + "".join(f"{_toml(k)} = {_toml(v)}\n" for k, v in table.items())
-            for table in self._tables.values()
+        return tomli_w.dumps(
+            {
+                "unqualified-search-registries": [HUB],
+                "credential-helpers": self._helpers,
+                "registry": [*self._tables.values()],
+            }
         )
 
     def logins(self) -> str:
@@ -122,11 +124,3 @@ def _read(path: Path, parse: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
         return dict(parse(path.read_text("utf-8-sig")))
     except (OSError, ValueError, TypeError) as error:
         raise SandboxError(f"cannot read the registry settings in {path}: {error}") from None
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False, default=str)
