@@ -1,6 +1,7 @@
 """Quick cases of what `benchmarks/faults` injects at length."""
 
 import os
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +26,14 @@ native = pytest.mark.only_on("native")
 
 NO_NAME = "Temporary failure in name resolution"
 LOST = f"wget: unable to resolve host address: {NO_NAME}"
+
+
+@pytest.fixture(autouse=True)
+def names(monkeypatch):
+    """What a look-up of each gives. By default, no name server answers."""
+    known = {}
+    monkeypatch.setattr(mishaps, "_lookup_error", lambda host: known.get(host, socket.EAI_AGAIN))
+    return known
 
 
 def found_in(log, context=(), free=None):
@@ -60,11 +69,28 @@ def test_a_mishap_is_seen_in_a_log(log, monkeypatch):
         "Get:429 http://a.test/ gcc\nE: Failed to fetch http://a.test/gcc.deb  404  Not Found",
         "curl: (7) Failed to connect to localhost port 8080: Connection refused",
         "urllib.error.URLError: <urlopen error [Errno 111] Connection refused>",
+        "Connecting to a.test (a.test)|2001:db8::1|:443... failed: Network is unreachable.",
         "+ echo No space left on device",
         "setup.sh: line 3:    7 Killed                  ./server",
     ],
 )
 def test_a_sound_build_may_print_errors(log):
+    assert not found_in(log)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "curl: (6) Could not resolve host: dead.test",
+        "fatal: unable to access 'https://dead.test/a/': Could not resolve host: dead.test",
+        "Resolving dead.test... failed: Name or service not known.\n"
+        "wget: unable to resolve host address 'dead.test'",
+    ],
+)
+def test_a_host_that_exists_nowhere_is_part_of_the_task(log, names):
+    names |= {"dead.test": socket.EAI_NONAME, mishaps._NAME_THAT_EXISTS: socket.EAI_NONAME}
+    assert found_in(log)
+    names[mishaps._NAME_THAT_EXISTS] = None
     assert not found_in(log)
 
 

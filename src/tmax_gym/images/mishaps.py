@@ -6,6 +6,7 @@ every episode on it would score 0. So a build is stopped at a mishap, however it
 
 import os
 import re
+import socket
 import stat
 import threading
 from collections import deque
@@ -28,7 +29,8 @@ _GIVING_UP = re.compile(
     r"|^ERROR: (No matching distribution|Could not install|HTTP error)"  # pip
     r"|^(pip\._vendor\.\S+Error|urllib\.error\.\w+|requests\.exceptions\.\w+):"
     r"|curl: \(\d+\) |^wget: unable to resolve|^Giving up\.|^[\d: -]+ERROR \d+: "
-    r"|^Connecting to .* failed: (Network is unreachable|Connection refused|No route)"  # wget
+    # wget, but for IPv6, from which it falls back.
+    r"|^Connecting to (?!.*\|\w*:\w*:).* failed: (Network is unr|Connection refused|No route)"
     r"|^fatal: (unable to access|early EOF)|^npm (ERR!|error) |^go: .*https?://"
     r"|^error: ([Ff]ailed to|could not) (download|fetch|get)\b"  # cargo, rustup and uv
 )
@@ -43,6 +45,8 @@ _PASSING_CAUSE = re.compile(
 )
 # Scripts poll the servers that they start. urllib does not say which host has refused it.
 _OWN_SERVER = re.compile(r"localhost|\b127\.0\.0\.1|\b0\.0\.0\.0|urlopen error \[Errno 111")
+_UNRESOLVED = re.compile(r"resolve host(?: address)?:? \W?([\w.-]+)")  # curl, git and wget
+_NAME_THAT_EXISTS = "a.root-servers.net"
 _NO_SPACE = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
 _KILLED = re.compile(r"\bKilled\b|SIGKILL|signal: killed")
 
@@ -69,7 +73,11 @@ class Mishaps:
         elif _GIVING_UP.search(line) or _PASSING_CAUSE.search(line):
             ends = [*filter(_GIVING_UP.search, self._recent)]
             causes = [*filter(_PASSING_CAUSE.search, self._recent)]
-            if ends and causes and not _OWN_SERVER.search(ends[-1] + causes[-1]):
+            if not (ends and causes) or _OWN_SERVER.search(ends[-1] + causes[-1]):
+                return
+            if (host := _UNRESOLVED.search(ends[-1])) and _exists_nowhere(host[1]):
+                self._recent.clear()  # Every build of the task goes like this.
+            else:
                 self._suspect("a download failed", causes[-1])
 
     @contextmanager
@@ -107,6 +115,19 @@ class Mishaps:
         """Such as a made-up log, which it writes with `tee`."""
         files = (entry.path for entry in self._context if stat.S_ISREG(entry.mode))
         return any(f.stat().st_size < _LARGEST_SCRIPT and line in f.read_bytes() for f in files)
+
+
+def _exists_nowhere(host: str) -> bool:
+    """A name server that is cut off from the internet would say so of any name."""
+    return _lookup_error(host) == socket.EAI_NONAME and not _lookup_error(_NAME_THAT_EXISTS)
+
+
+def _lookup_error(host: str) -> int | None:
+    try:
+        socket.getaddrinfo(host.encode(), None)
+    except socket.gaierror as error:
+        return error.errno
+    return None
 
 
 def _memory_kills() -> int:
