@@ -10,8 +10,9 @@ from tmax_gym.errors import TaskError, UnsupportedTaskError
 from tmax_gym.host.progress import report
 from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.filters import Where, asks_for_leaks
+from tmax_gym.tasks.findings import PROVED_LEAK
 from tmax_gym.tasks.sampling import Urn, Weights
-from tmax_gym.tasks.verdicts import PROVED_LEAK, has_proved_leak
+from tmax_gym.tasks.verdicts import has_proved_leak
 
 
 @dataclass

@@ -13,8 +13,7 @@ from tmax_gym.host import paths
 from tmax_gym.tasks import database
 from tmax_gym.tasks.digests import files_digest
 from tmax_gym.tasks.entries import Entry
-from tmax_gym.tasks.findings import FINDINGS, VERDICT_COLUMNS, Finding, Report
-from tmax_gym.tasks.findings import PROVED_LEAK as PROVED_LEAK
+from tmax_gym.tasks.findings import FINDINGS, PROVED_LEAK, VERDICT_COLUMNS, Finding, Report
 from tmax_gym.tasks.packs import members_of
 
 # `names` tells which tasks are worth hashing, and `stamps` which need not be hashed again.

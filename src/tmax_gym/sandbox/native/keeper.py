@@ -7,11 +7,14 @@ import signal
 import socket
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 
 from tmax_gym.sandbox.keeper.channel import Channel, receive_descriptor
 from tmax_gym.sandbox.keeper.serving import Server
 from tmax_gym.sandbox.native.container import NativeContainer
 from tmax_gym.sandbox.native.site import open_site
+
+_OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 
 def main(control_descriptor: str) -> None:
@@ -20,6 +23,9 @@ def main(control_descriptor: str) -> None:
     control.setblocking(True)
     signal.signal(signal.SIGTERM, lambda *_: control.shutdown(socket.SHUT_RDWR))
     os.umask(0o022)
+    # Ray gives its workers 1000, so the kernel would kill PID 1 before the agent's own processes.
+    with suppress(OSError):
+        _OOM_SCORE.write_text(str(min(0, int(_OOM_SCORE.read_text()))))
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
     with (
