@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tmax_gym.envs.registration import Sources, find_tasks, sound_tasks
@@ -9,8 +10,9 @@ from tmax_gym.errors import TaskError, UnsupportedTaskError
 from tmax_gym.host.progress import report
 from tmax_gym.tasks.entries import Entry
 from tmax_gym.tasks.filters import Where, asks_for_leaks
+from tmax_gym.tasks.findings import PROVED_LEAK
 from tmax_gym.tasks.sampling import Urn, Weights
-from tmax_gym.tasks.verdicts import PROVED_LEAK, has_proved_leak
+from tmax_gym.tasks.verdicts import has_proved_leak
 
 
 @dataclass
@@ -19,6 +21,7 @@ class Selection:
     urn: Urn
     found: list[Entry]
     last_asked: float = 0
+    locate: Callable[[Entry], Entry] = lambda entry: entry  # With its files on this machine.
 
 
 _made: weakref.WeakValueDictionary[str, Selection] = weakref.WeakValueDictionary()
