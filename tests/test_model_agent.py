@@ -154,6 +154,12 @@ def test_a_reply_that_the_server_cannot_parse_is_scored_if_the_server_still_work
     assert ending(play(lambda _: sound.pop() if sound else unparsed)) == (None, "model_error")
 
 
+def test_a_reply_that_is_parsed_at_a_later_try_counts(play):
+    unparsed = Raw({"error": {"code": "tool_use_failed"}}, 400)
+    replies = [calling("true"), unparsed, calling(f"touch /done; {SUBMIT}")]
+    assert ending(play(lambda _: replies.pop(0))) == (1, "submitted")
+
+
 def test_odd_fields_of_an_answer_do_not_cost_the_episode(play):
     odd = {"choices": [{"message": {"refusal": "No."}, "finish_reason": "stop"}]}
     assert ending(play(Raw(odd | {"usage": {"prompt_tokens": "9"}}))) == (0, "format_limit")

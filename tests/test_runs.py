@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -170,7 +171,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path, cut, ending, drop
 
 def test_tasks_with_a_proved_leak_are_left_out_unless_they_are_needed(tmp_path, monkeypatch):
     def ids(tasks, where=None, begun=(), **options):
-        return "".join(entry.id for entry in tasks_to_play(tasks, where, options, begun))
+        return "".join(entry.id for entry in tasks_to_play(tasks, where, options, begun)[0])
 
     source = write(tmp_path / "set", task("a") | task("b") | task("c"))
     monkeypatch.setattr(verdicts, "path", lambda: tmp_path / "verdicts.sqlite")
@@ -187,6 +188,12 @@ def test_tasks_with_a_proved_leak_are_left_out_unless_they_are_needed(tmp_path, 
     with pytest.raises(TaskError, match="only tasks with a proved leak"):
         ids([source / "b", source / "c"])
     assert collect(source, "nop", out=write(tmp_path / "run", FORMAT_1)).total == 1
+    # It stays out when the run is taken up again, though an edit has ended its verdict.
+    idle = mock.Mock(run=lambda *_, **__: mock.MagicMock(set_aside=[]))
+    collect(source, "nop", out=tmp_path / "new", pool=idle)
+    (source / "b/instruction.md").write_text("Mended.")
+    assert ids(source) == "ab"
+    assert collect(source, "nop", out=tmp_path / "new", pool=idle).total == 1
 
 
 def test_agents_that_differ_have_settings_that_differ(tmp_path):

@@ -20,7 +20,7 @@ from tmax_gym.rollout.choosing import tasks_to_play
 from tmax_gym.rollout.modes import mode_settings
 from tmax_gym.rollout.parcels import Parcel
 from tmax_gym.runs import lines
-from tmax_gym.runs.folder import TASKS, Run
+from tmax_gym.runs.folder import TASKS, Run, read_about
 from tmax_gym.runs.records import Record
 from tmax_gym.tasks.filters import Where
 
@@ -83,12 +83,15 @@ def collect(
     spec = AgentSpec.of(agent, agent_args)
     options = spec.with_its_options(options)
     folder = Path(out).expanduser()
-    begun = set()
+    begun, left_out = set(), []
     with suppress(OSError, RunError):  # Opening the run names the cause.
         begun = {row["task_id"] for row, _ in lines.rows(folder / TASKS, "task_id")}
-    if not (entries := tasks_to_play(tasks, where, options, begun)):
+        left_out = read_about(folder)["settings"].get("left_out", [])
+    entries, left_out = tasks_to_play(tasks, where, options, begun, left_out)
+    if not entries:
         raise TaskError("no task was found")
     settings = {"agent": spec.name, "agent_args": spec.shown_arguments, "samples": samples}
+    settings |= {"left_out": left_out} if left_out else {}
     summary, done, digests = Summary(len(entries) * samples), defaultdict(set), {}
     settings |= (of_mode := mode_settings(entries, options))
     summary.mode, summary.overrides = of_mode["mode"], of_mode["overrides"]

@@ -110,7 +110,7 @@ class Endpoint:
             outages.try_has_failed()
         raise self._error(f"gave no reply: {answer}")
 
-    def _ask(self, body: dict[str, Any], with_ids: bool) -> object:
+    def _ask(self, body: dict[str, Any], with_ids: bool, unparsed: int = 0) -> object:
         import openai
 
         client, me = _client(self.base_url, self.api_key, self.timeout, self.retries), self._name
@@ -124,6 +124,8 @@ class Endpoint:
         except openai.APIStatusError as error:
             status, text = error.status_code, error.response.text
             if status in (400, 500) and _UNPARSED.search(text, 0, _CAUSE_CHARS):
+                if status == 400 and unparsed < self.retries:  # The client repeats only a 500.
+                    return self._ask(body, with_ids, unparsed + 1)
                 raise self._error(f"cannot parse the reply: {text}", UnparsedReplyError) from None
             # With a 500, llama.cpp says the same of a cache that other requests have filled.
             if status == 413 or (status in _REFUSALS and _FULL.search(text, 0, _CAUSE_CHARS)):

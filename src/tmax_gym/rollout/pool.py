@@ -82,7 +82,7 @@ class Pool:
         require_counts(1, samples=None if callable(samples) else samples, concurrency=concurrency)
         spec = agent if isinstance(agent, AgentSpec) else AgentSpec.of(agent, agent_args)
         options = spec.with_its_options(options)
-        entries = tasks_to_play(tasks, where, options)
+        entries, _ = tasks_to_play(tasks, where, options)
         cpus = sum(node["cpus"] for node in self.status()["nodes"])
         return Stream(
             self._client,
