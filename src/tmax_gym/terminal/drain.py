@@ -15,7 +15,7 @@ from typing import Protocol
 
 # A timer, because waking for each step's own output would slow the step.
 _PERIOD_SECONDS = 0.01
-_ROUNDS_PER_SWEEP = 100
+_ROUNDS_PER_SWEEP = 10
 
 
 class Drainable(Protocol):

@@ -99,7 +99,8 @@ class Crun:
 
     def _call(self, command: list[str], descriptors: Mapping[int, int], bundle: Path) -> None:
         crun = self._children.spawn(command, descriptors)
-        if (code := crun.wait(_START_SECONDS)) != 0:
+        # If its second fork fails, as amid a fork bomb, it may exit with 0 all the same.
+        if (code := crun.wait(_START_SECONDS)) != 0 or not (bundle / "pid").exists():
             crun.kill()
             raise CrunError(_last_message(bundle / "log") or f"crun ended with code {code}")
 
